@@ -12,12 +12,13 @@ from pathlib import Path
 from orchestrator.errors import OrchestratorError, SandboxError
 from orchestrator.text import one_line
 from orchestrator.workspace import merge, names, screening, store
+from orchestrator.workspace.applied import Applied
 from orchestrator.workspace.baseline import Baseline
 from orchestrator.workspace.listing import some
 from orchestrator.workspace.merge import Merged, Version
 from orchestrator.workspace.nofollow import Root, open_folder
 from orchestrator.workspace.packs import object_id
-from orchestrator.workspace.saves import Applied, Save
+from orchestrator.workspace.saves import Save
 from orchestrator.workspace.transaction import Transaction, remove_folder
 from orchestrator.workspace.tree import (
     LINK,

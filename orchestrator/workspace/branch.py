@@ -13,11 +13,12 @@ from pathlib import Path
 from orchestrator.errors import ConfigError
 from orchestrator.text import one_line
 from orchestrator.workspace import names, store
+from orchestrator.workspace.applied import Applied
 from orchestrator.workspace.git import GitFailed, Scratch, fields
 from orchestrator.workspace.git_settings import GitSettings
 from orchestrator.workspace.listing import some
 from orchestrator.workspace.repository import Repository
-from orchestrator.workspace.saves import Applied, Save
+from orchestrator.workspace.saves import Save
 from orchestrator.workspace.staging import Staging
 from orchestrator.workspace.tree import Change, ancestors
 

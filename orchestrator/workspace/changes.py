@@ -14,11 +14,12 @@ from typing import IO, Self
 
 from orchestrator.errors import ConfigError
 from orchestrator.workspace import store
+from orchestrator.workspace.applied import Applied
 from orchestrator.workspace.apply import apply_to_folder
 from orchestrator.workspace.artifacts import artifacts_of
 from orchestrator.workspace.branch import commit_to_branch
 from orchestrator.workspace.patch import write_patch
-from orchestrator.workspace.saves import Applied, Save
+from orchestrator.workspace.saves import Save
 from orchestrator.workspace.tree import Change
 
 

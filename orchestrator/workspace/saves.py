@@ -4,16 +4,12 @@ A save is one small file that is replaced whole, and only once the packs that it
 disk. So whenever a process dies, the last save is complete.
 """
 
-import json
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
-from orchestrator.errors import SandboxError
-from orchestrator.workspace import store
-from orchestrator.workspace.tree import Change, Entry
-
-VERSION = 1
+from orchestrator.workspace import store, versioned
+from orchestrator.workspace.tree import Change, Entry, changes_from
 
 
 def packs_of(run_folder: Path) -> Path:
@@ -52,59 +48,14 @@ class Save:
     def write(self) -> None:
         record = {**vars(self), "folder": self.folder and str(self.folder)}
         del record["run_folder"]
-        _write(self.run_folder / "workspace/save.json", record)
+        versioned.write(self.run_folder / "workspace/save.json", record)
 
     @classmethod
     def read(cls, run_folder: Path) -> Self | None:
-        record = _read(run_folder / "workspace/save.json")
+        record = versioned.read(run_folder / "workspace/save.json")
         if record is None:
             return None
         record["folder"] = record["folder"] and Path(record["folder"])
-        record["changes"] = _changes(record["changes"])
+        record["changes"] = changes_from(record["changes"])
         record["artifacts"] = {path: Entry(*row) for path, row in record["artifacts"].items()}
         return cls(run_folder, **record)
-
-
-@dataclass(frozen=True)
-class Applied:
-    """What `apply` has done with a run, so that a later one can take up from there."""
-
-    folders: dict[str, dict[str, Change]] = field(default_factory=dict)
-    branches: list[str] = field(default_factory=list)
-
-    @property
-    def packs(self) -> set[str]:
-        changes = [change for each in self.folders.values() for change in each.values()]
-        return {change.new.pack for change in changes if change.new}
-
-    def write(self, run_folder: Path) -> None:
-        _write(run_folder / "workspace/applied.json", vars(self))
-
-    @classmethod
-    def read(cls, run_folder: Path) -> Self:
-        record = _read(run_folder / "workspace/applied.json")
-        if record is None:
-            return cls()
-        return cls({k: _changes(rows) for k, rows in record["folders"].items()}, record["branches"])
-
-
-def _changes(rows: dict[str, Any]) -> dict[str, Change]:
-    return {path: Change(*(row and Entry(*row) for row in pair)) for path, pair in rows.items()}
-
-
-def _write(path: Path, record: dict[str, Any]) -> None:
-    with store.storing():
-        store.replace_durably(path, json.dumps({"version": VERSION, **record}).encode())
-
-
-def _read(path: Path) -> dict[str, Any] | None:
-    with store.storing():
-        try:
-            record: dict[str, Any] = json.loads(path.read_bytes())
-        except FileNotFoundError:
-            return None
-        except ValueError:
-            raise SandboxError(f"{path} is damaged. `orchestrator rm` removes the run.") from None
-    if record.pop("version") != VERSION:
-        raise SandboxError(f"{path} was written by a newer version. Upgrade sandbox-orchestrator.")
-    return record

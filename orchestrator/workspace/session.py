@@ -15,13 +15,14 @@ from typing import TYPE_CHECKING, Self
 from orchestrator.errors import LimitError
 from orchestrator.wire.guest import Guest
 from orchestrator.workspace import artifacts, loading, store, withholding
+from orchestrator.workspace.applied import Applied
 from orchestrator.workspace.baseline import Baseline
 from orchestrator.workspace.capture import Capture, Picture
 from orchestrator.workspace.changes import Changes
 from orchestrator.workspace.conversation import Conversation, converse
 from orchestrator.workspace.listing import some
 from orchestrator.workspace.nofollow import open_folder
-from orchestrator.workspace.saves import Applied, Save, packs_of
+from orchestrator.workspace.saves import Save, packs_of
 from orchestrator.workspace.scanner import too_much
 from orchestrator.workspace.screening import screen
 from orchestrator.workspace.selection import Selection, select

@@ -1,0 +1,28 @@
+"""The small JSON records of a run's workspace. Each has a version, and is replaced whole."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from orchestrator.errors import SandboxError
+from orchestrator.workspace import store
+
+VERSION = 1
+
+
+def write(path: Path, record: dict[str, Any]) -> None:
+    with store.storing():
+        store.replace_durably(path, json.dumps({"version": VERSION, **record}).encode())
+
+
+def read(path: Path) -> dict[str, Any] | None:
+    with store.storing():
+        try:
+            record: dict[str, Any] = json.loads(path.read_bytes())
+        except FileNotFoundError:
+            return None
+        except ValueError:
+            raise SandboxError(f"{path} is damaged. `orchestrator rm` removes the run.") from None
+    if record.pop("version") != VERSION:
+        raise SandboxError(f"{path} was written by a newer version. Upgrade sandbox-orchestrator.")
+    return record
