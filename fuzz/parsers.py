@@ -20,7 +20,7 @@ from orchestrator.egress.proxy import hello, paths, request
 from orchestrator.errors import OrchestratorError
 from orchestrator.wire import frames as framing
 from orchestrator.wire.strict_json import parse_object
-from orchestrator.workspace.scanner import Scanner
+from orchestrator.workspace.scanner import Asked, Scanner
 
 _GATEWAY, _WORKSPACE = GatewaySettings(), WorkspaceSettings(max_files=10, max_size=1000)
 
@@ -117,7 +117,7 @@ def workspace(data):
 
     scanner = Scanner(SimpleNamespace(take=take, say=len, allow=float), _WORKSPACE)
     with contextlib.suppress(OrchestratorError, EOFError):
-        if listing := scanner.list({"": {}})[""]:
+        if listing := scanner.list({"": Asked({}, only=False)})[""]:
             names = [*listing.folders, *listing.files]
             assert len(set(names)) == len(names)
             for name in [*names, *listing.gone]:

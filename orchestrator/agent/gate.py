@@ -19,6 +19,7 @@ from orchestrator.policy.verdict import ToolCall, Verdict
 from orchestrator.records.audit import AuditTrail
 
 REDACTION_HOOK = Hook("orchestrator_redaction", "PostToolUse")
+BRIEFING_HOOK = Hook("orchestrator_briefing", "UserPromptSubmit")
 
 # MCP methods that run no tool and read no data: the handshake and the catalogues.
 _HARMLESS = (
@@ -43,8 +44,13 @@ class Gate:
         redactor: Redactor,
         trail: AuditTrail,
         translate: Callable[[Json], Json],
+        briefing: str = "",
     ) -> None:
-        """`translate` makes the options in a request of the program's fit for the container."""
+        """`translate` makes the options in a request of the program's fit for the container.
+
+        The agent is told `briefing` along with its first prompt.
+        """
+        self._briefing = briefing
         self.permissions = permissions
         self._translate = translate
         self._redactor = redactor
@@ -76,7 +82,8 @@ class Gate:
                 self._note_read_only(server, table(manifest).get("toolsListResult"))
             request = {**request, "sdkMcpServerManifests": self._redactor.redact(manifests)}
         config = {event: list(entries) for event, entries in table(request.get("hooks")).items()}
-        for hook in [POLICY_HOOK, REDACTION_HOOK] if self._redactor.active else [POLICY_HOOK]:
+        needed = {REDACTION_HOOK: self._redactor.active, BRIEFING_HOOK: self._briefing}
+        for hook in [POLICY_HOOK, *filter(needed.get, needed)]:
             config.setdefault(hook.event, []).append({"hookCallbackIds": [hook.id]})
         config["PreToolUse"] = [{"onFailure": "block", **entry} for entry in config["PreToolUse"]]
         self._hooks = hooks.registered(config)
@@ -116,6 +123,10 @@ class Gate:
                 "updatedToolOutput": self._redactor.redact(output),
             }
             return {} if clean["updatedToolOutput"] == output else {"hookSpecificOutput": clean}
+        if hook.id == BRIEFING_HOOK.id:
+            text, self._briefing = self._briefing, ""
+            told = {"hookEventName": hook.event, "additionalContext": text}
+            return {"hookSpecificOutput": told} if text else {}
         if hook.event == "PreToolUse":
             return await self._checks.pre_tool_use_hook(hook, request, ask)
         if hook.event == "PermissionRequest":

@@ -7,7 +7,7 @@ from contextlib import aclosing
 from pathlib import Path
 from typing import Protocol
 
-from orchestrator.agent import transcripts
+from orchestrator.agent import calls, transcripts
 from orchestrator.agent.gate import Gate
 from orchestrator.agent.messages import Json
 from orchestrator.agent.outbox import Outbox
@@ -31,6 +31,10 @@ class Owner(Protocol):
     async def explain(self, error: OrchestratorError) -> OrchestratorError: ...
 
     def note_prompt(self, message: Json) -> None: ...
+
+    async def note_call(self, call: str) -> None: ...
+
+    def note_call_results(self, message: Json) -> None: ...
 
     async def note_transcript(self, file: str, entries: list[Json]) -> None: ...
 
@@ -141,12 +145,16 @@ class Session:
                 if self._mirror_to:
                     self._outbox.post({**message, "filePath": str(self._mirror_to / batch[0])})
             return
+        if not self._closing and (call := calls.beginning(message)):
+            await self._owner.note_call(call)
         if self._closing or kind in _SDK_SENTINELS or await self._relay.from_agent(message, weight):
             return
         self.turns.note_received(message)
         if self._input_over and not self.turns.busy:
             await self._agent.process.stdio.send_eof()
-        if kind == "result":
+        if kind == "user":
+            self._owner.note_call_results(message)
+        elif kind == "result":
             await self._owner.note_result(message)
         self._outbox.post(message, weight)
 

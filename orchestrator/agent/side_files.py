@@ -6,10 +6,12 @@ these names is a setting or a program, and no other name is kept.
 
 Each is one file under `side-files.1/` in the run's folder, where 1 is the format's version. Its
 name there is its path below `~/.claude` with `+` for `/`, and `+x` at the end if it is executable.
+`.hashes` there lists them, so that a damaged or missing one is noticed.
 """
 
 import asyncio
 import hashlib
+import json
 import os
 import re
 from collections.abc import Iterator
@@ -22,6 +24,7 @@ from orchestrator.wire.layout import HOME, WORKSPACE
 from orchestrator.wire.process import NoRoom
 
 _FOLDER = "side-files.1"
+_HASHES = ".hashes"
 _ROOT = f"{HOME}/.claude"
 _PROJECT = f"projects/{WORKSPACE.replace('/', '-')}"
 _GLOBS = (
@@ -57,6 +60,9 @@ def remove(run_folder: Path, session_id: str) -> None:
     for file in _stored(run_folder):
         if session_id in file.name:
             file.unlink()
+    if hashes := _read_hashes(run_folder):
+        rest = {name: digest for name, digest in hashes.items() if session_id not in name}
+        _write_hashes(run_folder / _FOLDER, rest)
 
 
 class SideFiles:
@@ -67,6 +73,7 @@ class SideFiles:
         self._folder = run_folder / _FOLDER
         self._limits = limits
         self._kept: dict[str, tuple[str, int]] = {}  # each one's hash and size
+        self._listed: dict[str, str] = {}
         self._refused: set[str] = set()
 
     async def save(self) -> None:
@@ -87,14 +94,27 @@ class SideFiles:
                     if isinstance(error, LimitError) and not isinstance(error, NoRoom):
                         self._refused.add(digest)
                     failure = error
+        await self._list()
         if failure:
             raise failure
 
-    async def restore(self, earlier_run: Path) -> None:
-        """Put an earlier run's inside, and keep them, so that this run stands without that one."""
-        files = list(_stored(earlier_run))
+    async def restore(self, earlier_run: Path) -> list[str]:
+        """Put an earlier run's inside, and keep them, so that this run stands without that one.
+
+        Returns the paths of those that are damaged or missing, which stay out.
+        """
+        damaged = await asyncio.to_thread(_damaged, earlier_run)
+        files = [file for file in _stored(earlier_run) if file.name not in damaged]
         for start in range(0, len(files), _AT_ONCE):
             await asyncio.gather(*map(self._put, files[start : start + _AT_ONCE]))
+        await self._list()
+        return [_inside(name) for name in damaged]
+
+    async def _list(self) -> None:
+        hashes = {name: digest for name, (digest, _) in self._kept.items() if digest}
+        if hashes != self._listed:
+            await asyncio.to_thread(_write_hashes, self._folder, hashes)
+            self._listed = hashes
 
     async def _put(self, file: Path) -> None:
         data = await asyncio.to_thread(file.read_bytes)
@@ -123,6 +143,22 @@ class SideFiles:
 
 def _stored(run_folder: Path) -> Iterator[Path]:
     return (run_folder / _FOLDER).glob("[!.]*")
+
+
+def _write_hashes(folder: Path, hashes: dict[str, str]) -> None:
+    (folder / _HASHES).write_text(json.dumps(hashes))
+
+
+def _read_hashes(run_folder: Path) -> dict[str, str]:
+    try:
+        return dict(json.loads((run_folder / _FOLDER / _HASHES).read_bytes()))
+    except (FileNotFoundError, ValueError):  # it is only a witness, and older runs have none
+        return {}
+
+
+def _damaged(run_folder: Path) -> set[str]:
+    found = {f.name: hashlib.sha256(f.read_bytes()).hexdigest() for f in _stored(run_folder)}
+    return {name for name, digest in _read_hashes(run_folder).items() if found.get(name) != digest}
 
 
 def _inside(name: str) -> str:

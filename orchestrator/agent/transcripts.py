@@ -2,6 +2,7 @@
 
 A run's `transcript.jsonl` is a version line and then one line for each mirrored batch:
 `{"file": ..., "entries": [...]}`. The container names the file, so the name is only ever data here.
+`transcript.end` says how many bytes of it are safely on disk, so that a shorter one is damaged.
 """
 
 import fcntl
@@ -18,9 +19,11 @@ from typing import IO
 from orchestrator.agent.messages import Json, table
 from orchestrator.errors import ConfigError, LimitError, SandboxError
 from orchestrator.wire.layout import HOME, WORKSPACE
+from orchestrator.workspace.store import sync
 
 VERSION = 1
 FILE = "transcript.jsonl"
+_END = "transcript.end"
 SESSION_ID = re.compile(r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 
 _PROJECTS = f"{HOME}/.claude/projects"
@@ -70,8 +73,11 @@ def files_inside(conversation: Conversation) -> dict[str, bytes]:
 
 
 def read(run_folder: Path, session_id: str) -> Conversation:
-    lines = _lines(run_folder)
-    return parse(run_folder, (line for file, line in lines if file.startswith(session_id)))
+    """A conversation that the run is on record as holding."""
+    lines = (line for file, line in _lines(run_folder) if file.startswith(session_id))
+    if not (conversation := parse(run_folder, lines)):
+        raise _damaged(run_folder)
+    return conversation
 
 
 def parse(run_folder: Path, lines: Iterable[bytes]) -> Conversation:
@@ -130,6 +136,7 @@ def remove(run_folder: Path, session_id: str) -> None:
         lines.writelines(line for f, line in _lines(run_folder) if not f.startswith(session_id))
         lines.flush()
         os.fsync(lines.fileno())
+        _note_end(run_folder, lines.tell())
         draft.replace(path)
 
 
@@ -139,7 +146,7 @@ class Transcript:
     def __init__(self, run_folder: Path, max_bytes: int) -> None:
         self._path = run_folder / FILE
         self._max_bytes = max_bytes
-        self._size = 0
+        self._size = self._secured = 0
 
     def append(self, file: str, entries: list[Json]) -> None:
         lines: list[Json] = [] if self._size else [{"version": VERSION}]
@@ -149,19 +156,47 @@ class Transcript:
             raise LimitError(
                 f"The transcript has reached {self._max_bytes:,} bytes. Raise limits.transcript."
             )
-        try:
-            with _locked(self._path, "ab") as handle:
-                handle.write(data)
-        except OSError as error:
-            raise SandboxError(
-                f"Cannot save the transcript: {error.strerror}. "
-                "Check the disk that holds ORCHESTRATOR_HOME."
-            ) from None
+        with _writing(), _locked(self._path, "ab") as handle:
+            handle.write(data)
         self._size += len(data)
+
+    def secure(self) -> None:
+        """Wait for the disk. It may be called from a thread while `append` goes on."""
+        if (size := self._size) > self._secured:
+            with _writing():
+                sync(self._path)
+                _note_end(self._path.parent, size)
+            self._secured = size
+
+
+@contextmanager
+def _writing() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise SandboxError(
+            f"Cannot save the transcript: {error.strerror}. "
+            "Check the disk that holds ORCHESTRATOR_HOME."
+        ) from None
+
+
+def _note_end(run_folder: Path, size: int) -> None:
+    (run_folder / _END).write_bytes(_line({"version": VERSION, "bytes": size}))
+
+
+def _require_whole(run_folder: Path) -> None:
+    try:
+        end = json.loads((run_folder / _END).read_bytes())["bytes"]
+    except (FileNotFoundError, ValueError):  # it is only a witness, and is not itself flushed
+        return
+    path = run_folder / FILE
+    if not path.exists() or path.stat().st_size < end:
+        raise _damaged(run_folder)
 
 
 def _lines(run_folder: Path) -> Iterator[tuple[str, bytes]]:
     """Each batch with the name of its file, unparsed."""
+    _require_whole(run_folder)
     path = run_folder / FILE
     if not path.exists():
         return

@@ -1,7 +1,7 @@
 """Tells the host how the workspace differs from what the host knows, and sends files on request.
 
-It keeps no state and decides nothing: the host says which folders to list and which files to
-read, and checks all that it gets. It must run on Python 3.8.
+It decides nothing: the host says which folders to list and which files to read, and checks all that
+it gets. It must run on Python 3.8.
 """
 
 from __future__ import annotations
@@ -10,7 +10,7 @@ import marshal
 import os
 import stat
 import sys
-from _struct import pack
+from _struct import pack, unpack_from
 
 TYPE_CHECKING = False  # `typing` is slow to import
 if TYPE_CHECKING:
@@ -20,6 +20,61 @@ read, write = sys.stdin.buffer.read, sys.stdout.buffer.write
 
 UNSURE = bytes(24)
 CHUNK = 2**20
+# From inotify(7): modify, attrib, close_write, moved_from, moved_to, create and delete.
+EVENTS = 0x2 | 0x4 | 0x8 | 0x40 | 0x80 | 0x100 | 0x200
+OVERFLOW, UNWATCHED, ONLY_FOLDER, DONT_FOLLOW = 0x4000, 0x8000, 0x1000000, 0x2000000
+
+
+class Watcher:
+    """Notes which names are touched in the folders that it is given, for as long as it can."""
+
+    def __init__(self) -> None:
+        self.events = -1
+        self.folders: dict[int, bytes] = {}
+
+    def start(self) -> None:
+        try:
+            from ctypes import CDLL
+        except ImportError:  # an image with a minimal Python
+            return
+        self.libc = CDLL(None)
+        self.events = self.libc.inotify_init1(os.O_NONBLOCK)
+
+    def add(self, folder: bytes) -> None:
+        if self.events >= 0:
+            flags = EVENTS | ONLY_FOLDER | DONT_FOLLOW
+            number = self.libc.inotify_add_watch(self.events, folder or b".", flags)
+            self.folders[number] = folder
+            if number < 0 and os.access(folder or b".", os.R_OK):  # the machine has no more to give
+                os.close(self.events)
+                self.events = -1
+
+    def touched(self, most: int) -> set[bytes] | None:
+        """None means that anything may have changed."""
+        if self.events < 0:
+            return None
+        paths: set[bytes] = set()
+        sure = True
+        for number, mask, name in self.pending():
+            if mask & OVERFLOW or len(paths) == most:
+                sure = False
+            elif mask & UNWATCHED:
+                self.folders.pop(number, None)
+            elif name and number in self.folders:
+                paths.add(os.path.join(self.folders[number], name))
+        # A write is noted under the name that it used, and not under the file's others.
+        return paths if sure and not any(map(has_other_names, paths)) else None
+
+    def pending(self) -> Iterable[tuple[int, int, bytes]]:
+        try:
+            data = os.read(self.events, 8 * CHUNK)  # more than the kernel's queue can hold
+        except BlockingIOError:
+            return
+        offset = 0
+        while offset < len(data):
+            number, mask, _, length = unpack_from("iIII", data, offset)
+            offset += 16 + length
+            yield number, mask, data[offset - length : offset].rstrip(b"\0")
 
 
 def record(kind: bytes, name: bytes = b"", size: int = 0, signature: bytes = UNSURE) -> None:
@@ -31,13 +86,14 @@ def sign(status: os.stat_result) -> bytes:
     return bytes(pack(">QQq", status.st_ino, status.st_size, status.st_ctime_ns))
 
 
-def list_folder(folder: bytes, known: dict[bytes, bytes]) -> None:
+def list_folder(folder: bytes, known: dict[bytes, bytes], only: bool, watcher: Watcher) -> None:
     """Report the subfolders, the files whose signature is not the known one, and those gone."""
     try:
         if not stat.S_ISDIR(os.lstat(folder or b".").st_mode):
             raise NotADirectoryError
-        entries = list(os.scandir(folder or b"."))
-        statuses = [(entry.name, status_of(entry)) for entry in entries]
+        watcher.add(folder)
+        names, above = known if only else os.listdir(folder or b"."), folder and folder + b"/"
+        statuses = [(name, status_of(above + name)) for name in names]
     except (FileNotFoundError, NotADirectoryError):
         statuses = []
     except OSError:
@@ -55,11 +111,19 @@ def list_folder(folder: bytes, known: dict[bytes, bytes]) -> None:
     record(b".")
 
 
-def status_of(entry: os.DirEntry[bytes]) -> os.stat_result | None:
+def status_of(path: bytes) -> os.stat_result | None:
     try:
-        return entry.stat(follow_symlinks=False)
-    except FileNotFoundError:
+        return os.lstat(path)
+    except (FileNotFoundError, NotADirectoryError):
         return None
+
+
+def has_other_names(path: bytes) -> bool:
+    try:
+        status = os.lstat(path)
+    except OSError:
+        return False
+    return status.st_nlink > 1 and not stat.S_ISDIR(status.st_mode)
 
 
 def send_file(path: bytes, known: bytes | None, now: int) -> None:
@@ -130,14 +194,24 @@ def clock() -> int:
 
 def main(root: str) -> None:
     os.chdir(root)
-    now = clock()
+    now, watcher = clock(), Watcher()
     while True:
         request, items = marshal.loads(read(int.from_bytes(read(8), "big")))
-        for path, known in items:
-            if request == "list":
-                list_folder(path, known)
-            else:
+        if request == "list":
+            for folder, known, only in items:
+                list_folder(folder, known, only, watcher)
+        elif request == "read":
+            for path, known in items:
                 send_file(path, known, now)
+        elif request == "watch":
+            watcher.start()
+        elif (paths := watcher.touched(items)) is None:
+            now = clock()
+            record(b"!")
+        else:
+            for path in paths:
+                record(b"f", path)
+            record(b".")
         sys.stdout.buffer.flush()
 
 

@@ -37,8 +37,17 @@ def summarise(event: Event) -> Summary:
             title, detail = "Workspace loaded", count(data.get("files"), "file")
             if data.get("withheld"):
                 detail += f", {count(data['withheld'], 'path')} withheld"
+        case "workspace.saved":
+            title, detail = "First checkpoint", ""
+        case "checkpoint.last":
+            title, detail = (
+                "Last checkpoint",
+                f"{text('calls_saved')} of {text('calls_made')} calls",
+            )
+        case "conversation.rewound":
+            title, detail = "Conversation rewound", count(data.get("calls_lost"), "call") + " lost"
         case "tool.verdict":
-            title, detail = text("tool"), _call(text("tool"), data.get("input"))
+            title, detail = text("tool"), call_in_words(text("tool"), data.get("input"))
         case "model.request":
             title, detail = "Model request", text("model") or text("path")
             if isinstance(missing := data.get("left_out"), list):
@@ -92,7 +101,7 @@ def count(things: object, noun: str) -> str:
     return f"{number} {noun}" if number == 1 else f"{number} {noun}s"
 
 
-def _call(tool: str, arguments: Any) -> str:
+def call_in_words(tool: str, arguments: Any) -> str:
     if isinstance(arguments, dict) and not tool.startswith("mcp__"):
         for name in _MAIN_ARGUMENTS:
             if name in arguments:

@@ -5,11 +5,15 @@ A principal finds only their own conversations.
 
 import asyncio
 import logging
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
-from orchestrator.agent import transcripts
+from orchestrator.agent import calls, transcripts
 from orchestrator.agent.command import Command
 from orchestrator.agent.messages import Json, table
+from orchestrator.agent.rewind import close_turn
 from orchestrator.agent.side_files import SideFiles
 from orchestrator.agent.transcripts import Conversation, Transcript
 from orchestrator.config import SandboxConfig
@@ -17,13 +21,18 @@ from orchestrator.errors import ConfigError, LimitError, OrchestratorError
 from orchestrator.policy.principal import Principal
 from orchestrator.records.run import Run
 from orchestrator.records.runs import RunRecord, RunStore
+from orchestrator.sandbox.resuming import Resumed, resume
 from orchestrator.text import one_line
 from orchestrator.wire.guest import Guest
+from orchestrator.workspace.listing import some
 
 log = logging.getLogger(__name__)
 
 _SIDE_FILES_SECONDS = 30
 _MAX_SESSIONS = 1000  # each is a row in the run store, and the container says when one starts
+
+Found = tuple[RunRecord | None, str | None, Resumed]
+"""The run that has a conversation's side files, the conversation's id, and the conversation."""
 
 
 def earlier_run(
@@ -45,7 +54,10 @@ class Conversations:
         guest: Guest,
         workspace: Path | None,
         parent: RunRecord | None,
+        lineage: Sequence[str],
     ) -> None:
+        """`lineage` holds the runs whose files this one started from."""
+        self._lineage = lineage
         self._guest = guest
         self._config = config
         self._run = run
@@ -53,6 +65,7 @@ class Conversations:
         self._parent = parent
         self._transcript = Transcript(run.folder, config.limits.transcript)
         self._side_files = SideFiles(guest, run.folder, config.limits)
+        self._saving = asyncio.Lock()
         self._warned = self._prompt_stored = False
         self._sessions: list[str] = []
         self._prompt: str | None = None
@@ -78,12 +91,16 @@ class Conversations:
             self._prompt_stored = True
             await asyncio.to_thread(self._run.update, prompt=self._prompt)
 
+    async def secure(self) -> None:
+        """Make the transcript so far survive a power cut."""
+        await asyncio.to_thread(self._transcript.secure)
+
     async def save_side_files(self) -> None:
         """The work and the conversation are whole without them, so a failure only warns."""
         if not self._sessions:
             return
         try:
-            async with asyncio.timeout(_SIDE_FILES_SECONDS):
+            async with self._saving, asyncio.timeout(_SIDE_FILES_SECONDS):
                 await self._side_files.save()
         except (OrchestratorError, OSError) as error:
             if self._guest.alive and not self._warned:
@@ -95,40 +112,78 @@ class Conversations:
                 )
 
     async def restore(
-        self, command: Command, stored: tuple[str, Conversation] | None
-    ) -> str | None:
-        """Put the conversation to resume inside, and return its id. None means a new one.
+        self,
+        command: Command,
+        stored: tuple[str, Conversation] | None,
+        inherit: Callable[[Iterable[str]], Awaitable[None]],
+    ) -> tuple[str | None, str]:
+        """Put the conversation to resume inside. Returns its id, and what the agent must be told.
 
-        `stored` is what the program's own session store holds, which goes before our records.
+        No id means a new conversation. `stored` is what the program's own session store holds,
+        which goes before our records. `inherit` saves the files as of the given calls.
         """
         if self._sessions and (command.continues or command.resume in self._sessions):
-            return command.resume or self._sessions[-1]  # it is inside already
-        found = stored or await self._find(command)
-        if found is None:
-            return None
-        session_id, conversation = found
+            return command.resume or self._sessions[-1], ""  # it is inside already
+        parent, self._parent = self._parent, None
+        find = (
+            partial(self._from_store, *stored) if stored else partial(self._find, command, parent)
+        )
+        record, session_id, resumed = await asyncio.to_thread(find)
+        conversation, briefing = resumed.conversation, "\n".join(resumed.for_agent)
+        if resumed.undone:
+            self._run.trail.record("conversation.rewound", calls_lost=resumed.undone)
+        if session_id is None:
+            return None, briefing
+        await inherit(_results(conversation))
+        if record and (damaged := await self._side_files.restore(record.folder)):
+            log.warning("Damaged in run %s, and so left out: %s.", record.id, some(damaged))
         for path, data in transcripts.files_inside(conversation).items():
             await self._guest.write_file(path, data)
         for file, entries in conversation.items():  # so that this run stands without that one
             await self.note(file, entries)
-        return session_id
+        return session_id, briefing
 
-    async def _find(self, command: Command) -> tuple[str, Conversation] | None:
-        parent, self._parent = self._parent, None
+    def _find(self, command: Command, parent: RunRecord | None) -> Found:
+        record = None
         if parent and command.resume is None:
-            record: RunRecord | None = parent
+            record = self._last_to_speak(parent)
         elif command.resume is not None or (command.continues and not command.mirrors):
-            asked = (self._config, self._run.principal, command, self._workspace)
-            record = await asyncio.to_thread(earlier_run, *asked)
-        else:
-            return None
-        session_id = command.resume or (record.session_id if record else None)
-        if record and session_id:
-            await self._side_files.restore(record.folder)
-            return session_id, await asyncio.to_thread(transcripts.read, record.folder, session_id)
-        if command.resume is not None:
+            record = earlier_run(self._config, self._run.principal, command, self._workspace)
+        if record is None:
+            if command.resume is None:
+                return None, None, Resumed({})
             raise ConfigError(
                 f"There is no conversation {one_line(command.resume, 60)!r} to resume among the "
                 f"runs of {self._run.principal.user}. `orchestrator runs` lists the runs."
             )
-        return None
+        session_id = command.resume or record.session_id
+        conversation = transcripts.read(record.folder, session_id) if session_id else {}
+        resumed = resume(record, conversation, files_came=record.id in self._lineage, foreign=())
+        if resumed.cut_off:
+            resumed.conversation = {f: close_turn(each) for f, each in resumed.conversation.items()}
+        return record, session_id, resumed
+
+    def _from_store(self, session_id: str, conversation: Conversation) -> Found:
+        """The program's store is only added to, so it also has calls that were once taken back."""
+        record = RunStore(self._config.records).latest(self._run.principal, session_id=session_id)
+        main = f"{session_id}.jsonl"
+        if record:
+            ours = set(_results(transcripts.read(record.folder, session_id)))
+            last = list(calls.results(conversation.get(main, [])))[-1:]
+            if ours.issuperset(last):  # else it has gone on since, on another host
+                came, foreign = record.id in self._lineage, set(_results(conversation)) - ours
+                resumed = resume(record, conversation, files_came=came, foreign=foreign)
+                return None, session_id, resumed
+        return None, session_id, Resumed(conversation)
+
+    def _last_to_speak(self, parent: RunRecord) -> RunRecord:
+        """A resumed run may have ended before its agent started, as when its set-up fails."""
+        record, runs = parent, RunStore(self._config.records)
+        with suppress(ConfigError):  # the earlier run has been removed
+            while record.session_id is None and record.parent:
+                record = runs.find(record.parent)
+        return record if record.session_id else parent
+
+
+def _results(conversation: Conversation) -> Iterator[str]:
+    return (call for entries in conversation.values() for call in calls.results(entries))

@@ -63,7 +63,7 @@ class LiveRun:
         self.result: Json = {}
         """The newest result message, as the container reported it."""
         self.egress = Egress(cell, run, self.stop)
-        self.saver = Saver(cell, run.folder, conversations)
+        self.saver = Saver(cell, run, conversations)
         self._policy, self._redactor, self._conversations = policy, redactor, conversations
         self._notices = notices
         self._sessions: list[Session] = []
@@ -124,6 +124,7 @@ class LiveRun:
             self.cell.discard_waiting_agent()  # it would not see what the command changes
             async with await self.cell.guest.spawn(argv, env=env, cwd=cwd) as process:
                 outcome = await attend(process)
+            self.saver.note_change()
             code = process.exit_code
             self.run.trail.record("command", source="container", argv=argv, exit_code=code)
             if code == _KILLED:
@@ -147,20 +148,24 @@ class LiveRun:
     ) -> Session:
         """Start an agent behind its own gate. `variables` may hold the model's key and URL."""
 
-        async def start() -> Process:
+        async def start() -> tuple[Process, str]:
             await self.egress.use_model_settings(variables)
-            resume = await self._conversations.restore(command, stored)
-            return await self.cell.agent(command, resume)
+            resume, briefing = await self._conversations.restore(
+                command, stored, self.saver.inherit
+            )
+            return await self.cell.agent(command, resume), briefing
 
         async def open_it() -> Session:
             limits = self.config.limits
-            process = await self._guard(start())
+            process, briefing = await self._guard(start())
             if self._stopped.is_set():
                 raise self._reason()
             longest = min(max_message or limits.message, limits.message)
             agent = AgentProcess(process, longest, on_stderr)
             trail, translate = self.run.trail, command.translate_request
-            gate = Gate(command.permissions, self._policy, self._redactor, trail, translate)
+            gate = Gate(
+                command.permissions, self._policy, self._redactor, trail, translate, briefing
+            )
             self._sessions.append(Session(agent, gate, limits, self, mirror_to))
             return self._sessions[-1]
 
@@ -186,8 +191,15 @@ class LiveRun:
     def note_prompt(self, message: Json) -> None:
         self._conversations.note_prompt(message)
 
+    async def note_call(self, call: str) -> None:
+        await self.saver.before_call(call)
+
+    def note_call_results(self, message: Json) -> None:
+        self.saver.note_results([message], transcribed=False)
+
     async def note_transcript(self, file: str, entries: list[Json]) -> None:
         await self._conversations.note(file, entries)
+        self.saver.note_results(entries, transcribed=True)
         for text in transcripts.tool_results(entries):
             self.egress.note_output(text)
         if self._notices:
@@ -233,7 +245,7 @@ class LiveRun:
             self.stop(fault)
 
     async def _live(self) -> None:
-        watchers = [self._watch_clock(), self._watch_pipe(), self.saver.save_now_and_then()]
+        watchers = [self._watch_clock(), self._watch_pipe(), self.saver.follow()]
         tasks = [asyncio.create_task(watcher) for watcher in watchers]
         try:
             await self._stopped.wait()
@@ -269,15 +281,16 @@ class LiveRun:
             self._fault = self._fault or await self.cell.explain(error)
         finally:
             await self.cell.destroy()
+            await self.saver.salvage()
             await self._policy.aclose()
 
     async def _save_last(self) -> None:
         try:
-            await self.saver.save(thorough=True)
+            await self.saver.save(last=True)
         except NoRoom as error:  # a flood of processes must not cost the work
             self._fault = self._fault or error
             self.cell.guest.kill_everyone()
-            await self.saver.save(thorough=True)
+            await self.saver.save(last=True)
 
     async def _close(self, error: BaseException | None) -> None:
         last = self._sessions[-1] if self._sessions else None

@@ -104,7 +104,10 @@ async def open_run(plan: Plan, cell: Cell | None = None, command: Command | None
             await _load(cell, await asyncio.shield(scanning))
         run = await asyncio.shield(beginning)
         _record_start(run, cell)
-        conversations = Conversations(config, run, cell.guest, folder, parent)
+        assert cell.workspace is not None
+        conversations = Conversations(
+            config, run, cell.guest, folder, parent, cell.workspace.resumes
+        )
         notices = Notices(run.id, folder, not (folder or parent)) if plan.drop_in else None
         if notices and command and command.skips_project_settings:
             notices.note_settings_skipped()

@@ -45,6 +45,11 @@ class Changes:
         """The paths that `patch` and `apply` leave out, each with the reason."""
         return MappingProxyType(self._save.held)
 
+    @property
+    def left_out(self) -> Mapping[str, str]:
+        """Work in the sandbox that could not be saved, each with the reason."""
+        return MappingProxyType(self._save.left_out)
+
     @functools.cached_property
     def patch(self) -> str:
         """A patch for `git apply`. Bytes that are not UTF-8 appear as surrogate escapes."""

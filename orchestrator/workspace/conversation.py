@@ -98,16 +98,22 @@ class Conversation(io.RawIOBase):
 async def converse(guest: Guest, program: str, root: str, talk: Callable[[Conversation], T]) -> T:
     """Run `talk` against a new process. Its thread has ended by the time that this does."""
     async with await guest.spawn_program(program, root) as process:
-        # Not the loop's shared threads: a stalled sandbox must not hold up the others.
-        thread = ThreadPoolExecutor(1, "workspace")
-        conversation = Conversation(process)
-        talking = asyncio.wrap_future(thread.submit(talk, conversation))
-        thread.shutdown(wait=False)
-        try:
-            return await asyncio.shield(talking)
-        except EOFError:
-            raise await _why_it_ended(process) from None
-        finally:
+        return await talk_to(process, talk)
+
+
+async def talk_to(process: Process, talk: Callable[[Conversation], T]) -> T:
+    """If `talk` fails or is cancelled, the process is closed: it may be in mid-sentence."""
+    # Not the loop's shared threads: a stalled sandbox must not hold up the others.
+    thread = ThreadPoolExecutor(1, "workspace")
+    conversation = Conversation(process)
+    talking = asyncio.wrap_future(thread.submit(talk, conversation))
+    thread.shutdown(wait=False)
+    try:
+        return await asyncio.shield(talking)
+    except EOFError:
+        raise await _why_it_ended(process) from None
+    finally:
+        if not talking.done() or talking.exception():
             conversation.abandoned = True
             process.close()
             with anyio.CancelScope(shield=True), contextlib.suppress(Exception, CancelledError):

@@ -6,7 +6,7 @@ disk. So whenever a process dies, the last save is complete.
 
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Self
+from typing import NamedTuple, Self
 
 from orchestrator.workspace import store, versioned
 from orchestrator.workspace.tree import Change, Entry, changes_from
@@ -14,6 +14,15 @@ from orchestrator.workspace.tree import Change, Entry, changes_from
 
 def packs_of(run_folder: Path) -> Path:
     return run_folder / "workspace" / "packs"
+
+
+class Checkpoint(NamedTuple):
+    """How far a run's conversations had come when its files were looked at."""
+
+    calls: list[str]
+    """The ids of the tool calls that had ended. All that they did is in the files."""
+    exact: bool
+    """Whether the files hold no more: no call was under way, or missing from the transcript."""
 
 
 @dataclass(frozen=True)
@@ -30,6 +39,10 @@ class Save:
     changes: dict[str, Change] = field(default_factory=dict)
     held: dict[str, str] = field(default_factory=dict)
     artifacts: dict[str, Entry] = field(default_factory=dict)
+    left_out: dict[str, str] = field(default_factory=dict)
+    """Work in the sandbox that is not in this save, each with the reason."""
+    checkpoint: Checkpoint | None = None
+    """None in a run's last save, which is made once its agents have stopped."""
 
     @property
     def lineage(self) -> list[Path]:
@@ -58,4 +71,6 @@ class Save:
         record["folder"] = record["folder"] and Path(record["folder"])
         record["changes"] = changes_from(record["changes"])
         record["artifacts"] = {path: Entry(*row) for path, row in record["artifacts"].items()}
+        if record.get("checkpoint"):
+            record["checkpoint"] = Checkpoint(*record["checkpoint"])
         return cls(run_folder, **record)

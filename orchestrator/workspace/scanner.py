@@ -1,13 +1,13 @@
 """Asks the sandbox what is in its workspace, and checks every answer before it is used.
 
-The sandbox never supplies a path: only single names, in reply to a folder that we asked about.
+No path that is stored comes from the sandbox: only single names, from a folder that we asked about.
 Nor does it supply a hash: content is hashed here, so it cannot name a file that it does not have.
 Only files, links and folders can be expressed at all, and every count and size is bounded.
 """
 
 import os
 import struct
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -15,7 +15,7 @@ from orchestrator.config.workspace import WorkspaceSettings
 from orchestrator.errors import LimitError
 from orchestrator.text import one_line
 from orchestrator.workspace.conversation import Conversation, Forged
-from orchestrator.workspace.tree import EXECUTABLE, FILE, LINK, Entry
+from orchestrator.workspace.tree import EXECUTABLE, FILE, LINK, MAX_PATH, Entry
 
 _RECORD = struct.Struct(">cHQ24s")  # kind, length of the name that follows, size, signature
 _MODES = {b"f": FILE, b"x": EXECUTABLE, b"l": LINK}
@@ -23,8 +23,23 @@ _KINDS = {mode: kind for kind, mode in _MODES.items()}
 _MAX_NAME, _MAX_TARGET = 255, 4095  # Linux's own limits
 _NAMES_PER_FILE = 3  # folders, deletions and ignored files are listed too
 _BYTES_PER_PATH = 128  # on average; real projects are near half of that
-_SPARE_NAMES = 1000
+_SPARE_NAMES = 100_000  # so that a low max_files can still choose among many
+_MAX_TOUCHED = 5000
 _HASHED_PER_SECOND = 2**23  # far slower than any real machine
+
+
+class TooManyNames(LimitError):
+    def __init__(self, settings: WorkspaceSettings) -> None:
+        super().__init__(str(too_much(f"{settings.max_files:,} files", "max_files")))
+
+
+class Asked(NamedTuple):
+    """A question about one folder."""
+
+    signatures: Mapping[str, bytes]
+    """By name. A file whose signature is still this one is not listed."""
+    only: bool
+    """Leave out all other names."""
 
 
 @dataclass
@@ -53,10 +68,34 @@ class Scanner:
         self._path_bytes = _BYTES_PER_PATH * self._names
         self._bytes = settings.max_size
 
-    def list(self, known: Mapping[str, Mapping[bytes, bytes]]) -> dict[str, Listing | None]:
-        """List these folders, given the signatures of their files. None if one is unreadable."""
-        self.talk.say(("list", [(os.fsencode(path), files) for path, files in known.items()]))
-        return {folder: self._listing(folder) for folder in known}
+    def watch(self) -> None:
+        """From now on, have the sandbox note what happens in each folder that is listed."""
+        self.talk.say(("watch", []))
+
+    def touched(self) -> Sequence[str] | None:
+        """The paths that something has happened to since the last time. None if it cannot tell.
+
+        They are hints, and only ever lead to questions about folders that are known already.
+        """
+        self.talk.say(("touched", _MAX_TOUCHED))
+        paths: list[str] = []
+        while True:
+            kind, length, _, _ = _RECORD.unpack(self.talk.take(_RECORD.size))
+            if kind in (b".", b"!") and not length:
+                return paths if kind == b"." else None
+            if kind != b"f" or len(paths) == _MAX_TOUCHED or length > MAX_PATH + 1 + _MAX_NAME:
+                raise Forged("a list of changes that cannot be")
+            paths.append(os.fsdecode(self.talk.take(length)))
+
+    def list(self, asked: Mapping[str, Asked]) -> dict[str, Listing | None]:
+        """List these folders. None stands for one that is unreadable."""
+        questions = [
+            (_raw(folder), {_raw(name): each for name, each in signatures.items()}, only)
+            for folder, (signatures, only) in asked.items()
+        ]
+        if questions:
+            self.talk.say(("list", questions))
+        return {folder: self._listing(folder) for folder in asked}
 
     def _listing(self, folder: str) -> Listing | None:
         listing, seen = Listing(), set()
@@ -70,7 +109,7 @@ class Scanner:
             self._names -= 1
             self._path_bytes -= len(folder) + length
             if self._names < 0 or self._path_bytes < 0:
-                raise too_much(f"{self._settings.max_files:,} files", "max_files")
+                raise TooManyNames(self._settings)
             name = os.fsdecode(raw)
             if kind == b"-":
                 listing.gone.append(name)
@@ -87,7 +126,9 @@ class Scanner:
         """Ask for these files, except where one still is the version given."""
         if not known:
             return
-        self.talk.allow(sum(entry.size for entry in known.values() if entry) / _HASHED_PER_SECOND)
+        held = sum(entry.size for entry in known.values() if entry)
+        self._bytes += held  # a new version takes the old one's place
+        self.talk.allow(held / _HASHED_PER_SECOND)
         self.talk.say(("read", [(os.fsencode(p), e and _describe(e)) for p, e in known.items()]))
         for path, entry in known.items():
             kind, _, size, signature = _RECORD.unpack(self.talk.take(_RECORD.size))
@@ -126,3 +167,7 @@ def too_much(what: str, setting: str) -> LimitError:
 
 def _describe(entry: Entry) -> bytes:
     return struct.pack(">cQ20s", _KINDS[entry.mode], entry.size, bytes.fromhex(entry.oid))
+
+
+def _raw(path: str) -> bytes:
+    return path.encode(errors="surrogateescape")

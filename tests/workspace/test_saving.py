@@ -9,7 +9,7 @@ import sys
 
 import pytest
 
-from orchestrator.errors import ConfigError, LimitError, SandboxError
+from orchestrator.errors import ConfigError, SandboxError
 from orchestrator.workspace import patch, store
 from orchestrator.workspace.changes import Changes
 from orchestrator.workspace.source import Source
@@ -75,13 +75,13 @@ async def test_special_files_and_endless_paths_do_not_stop_a_save(tmp_path, capl
     assert "too long" in caplog.text
 
 
-@pytest.mark.parametrize("call", ["scandir", "open"])
+@pytest.mark.parametrize("call", ["listdir", "open"])
 async def test_a_read_error_is_not_taken_for_a_deletion(tmp_path, caplog, call):
     program = (
         "import os, runpy, sys\n"
         f"real = os.{call}\n"
         "def failing(path, *rest):\n"
-        "    if path.startswith(b'src'): raise OSError(12, 'Cannot allocate memory')\n"
+        "    if os.fsencode(path).startswith(b'src'): raise OSError(12, 'Cannot allocate memory')\n"
         "    return real(path, *rest)\n"
         f"os.{call} = failing\n"
         "runpy.run_module('orchestrator.guest.workspace_scan', run_name='__main__')"
@@ -104,17 +104,6 @@ async def test_artifacts_come_back_as_plain_files_beside_the_patch(tmp_path):
         assert read(box.run_folder / "artifacts") == {"dist/a.whl": b"1"}
         await box.save({"dist/a.whl": None, "dist/d.whl": "2"})
         assert read(box.run_folder / "artifacts") == {"dist/d.whl": b"2"}
-
-
-async def test_a_save_past_a_limit_leaves_the_last_one_standing(tmp_path):
-    async with opened(tmp_path, max_size=1000, max_files=3) as box:
-        await box.save({"a": b"1" * 600})
-        with pytest.raises(LimitError, match=r"workspace\.max_size"):
-            await box.save({"b": b"2" * 600})
-        with pytest.raises(LimitError, match=r"workspace\.max_files"):
-            await box.save(dict.fromkeys("bcd", ""))
-        assert "+111" in Changes.load(box.run_folder).patch
-        assert (await box.save({"d": None})).files == ["a", "b", "c"]
 
 
 async def test_old_saves_are_dropped_unless_still_in_use(tmp_path):

@@ -99,10 +99,13 @@ class Box:
     run_folder: Path
     space: Workspace
     guest: object
+    keeper: object
 
     async def save(self, edits=None, **options):
         write(self.inside, edits or {})
-        return await self.space.save(self.run_folder, **options)
+        changes = await self.keeper.keep(await self.keeper.look(**{"afresh": True, **options}))
+        await self.keeper.tidy()
+        return changes
 
 
 @asynccontextmanager
@@ -116,7 +119,7 @@ async def opened(source, **settings):
         source = source if isinstance(source, Source) else Source.scan(source, config)
         space = await Workspace.load(guest, source, config)
         del source
-        yield Box(inside, run_folder, space, guest)
+        yield Box(inside, run_folder, space, guest, space.keeper(run_folder))
 
 
 async def changed(folder, edits, **settings):

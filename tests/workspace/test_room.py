@@ -1,0 +1,72 @@
+"""Past `max_files` or `max_size`, what fits is kept and the rest is named."""
+
+import pytest
+
+from orchestrator.workspace import scanner
+from orchestrator.workspace.source import Source
+from tests.workspace.trees import configured, opened, write
+
+JUNK = {f"node_modules/{n % 7}/{n}.js": "" for n in range(200)}
+WORK = {"src/app.py": "edited\n", "src/deep/er/new.py": "new\n", "old.py": None}
+PROJECT = {"src/app.py": "first\n", "old.py": ""}
+
+
+@pytest.mark.parametrize("afresh", [True, False])
+@pytest.mark.parametrize(
+    "junk", [JUNK, {f"{n}.tmp": "" for n in range(200)}], ids=["folder", "top"]
+)
+async def test_a_flood_of_files_does_not_crowd_out_the_work(tmp_path, afresh, junk):
+    async with opened(write(tmp_path, PROJECT), max_files=10) as box:
+        await box.save()
+        await box.save(junk, afresh=afresh)
+        changes = await box.save(WORK, afresh=afresh)
+        assert set(WORK) < set(changes.files)
+        assert len(changes.files) == 11  # a deletion takes no room
+        where = "node_modules/" if junk is JUNK else "./"
+        assert changes.left_out == {where: "192 files past workspace.max_files"}
+
+        changes = await box.save(dict.fromkeys(list(junk)[3:]), afresh=afresh)
+        assert (changes.files, changes.left_out) == (sorted([*WORK, *list(junk)[:3]]), {})
+
+
+async def test_edits_are_kept_when_there_are_too_many_names_to_list(tmp_path, monkeypatch):
+    monkeypatch.setattr(scanner, "_SPARE_NAMES", 20)
+    async with opened(write(tmp_path, PROJECT), max_files=10) as box:
+        await box.save({"early.py": "1"})
+        changes = await box.save(JUNK | WORK | {"early.py": "2"}, afresh=False)
+        assert changes.files == ["early.py", "old.py", "src/app.py"]
+        assert "+edited" in changes.patch
+        assert "+2" in changes.patch
+        assert list(changes.left_out) == ["new files"]
+        changes = await box.save({"node_modules": None}, afresh=False)
+        assert (changes.files, changes.left_out) == (sorted([*WORK, "early.py"]), {})
+
+
+async def test_edits_go_before_new_files_and_small_before_large(tmp_path):
+    async with opened(write(tmp_path, {"a": "", "b": ""}), max_size=1000) as box:
+        await box.save({"early": b"1" * 600})
+        changes = await box.save({"a": b"2" * 600, "b": b"3" * 2000, "small": "4"})
+    assert changes.files == ["a", "small"]
+    assert changes.left_out == dict.fromkeys(["b", "early"], "past workspace.max_size")
+
+
+async def test_an_edit_that_no_longer_fits_keeps_its_last_version(tmp_path):
+    async with opened(write(tmp_path, {"a": ""}), max_size=1000) as box:
+        await box.save({"a": "fits\n"})
+        assert "+fits" in (await box.save({"a": b"1" * 2000}, thorough=True)).patch
+
+
+async def test_a_workspace_at_its_limits_can_be_edited_throughout(tmp_path):
+    files = dict.fromkeys("ab", b"1" * 500)
+    async with opened(write(tmp_path, files), max_size=1000, max_files=2) as box:
+        for digit in (b"2", b"3"):
+            changes = await box.save(dict.fromkeys(files, digit * 500), thorough=True)
+            assert (changes.files, changes.left_out) == (["a", "b"], {})
+
+
+async def test_an_inherited_edit_that_does_not_fit_is_not_a_deletion(tmp_path):
+    async with opened(write(tmp_path, {"a": "1"})) as first:
+        await first.save({"a": b"2" * 2000})
+    async with opened(Source.saved(first.run_folder, configured()), max_size=1000) as second:
+        changes = await second.save()
+    assert (changes.files, list(changes.left_out)) == ([], ["a"])
