@@ -1,9 +1,10 @@
-"""Many real runs at once, some of them killed at random. Fails on a leak or a bad audit trail.
+"""Many real runs at once, some of them killed at random. Fails on lost work, a leak or a bad trail.
 
     python scripts/soak.py [--runs 500] [--at-once 25] [--seed 1] [--runtime runsc]
 
 The engine and Claude Code are real and the model is scripted. The seed fixes each run's fate and
-when it comes, though not what the run happens to be doing then.
+when it comes, though not what the run happens to be doing then. Each run that was killed is resumed,
+and the model does only what its conversation does not show as done.
 """
 
 import argparse
@@ -21,17 +22,16 @@ from pathlib import Path
 
 from claude_agent_sdk import ClaudeAgentOptions, ClaudeSDKError
 
-from orchestrator import OrchestratorError, Sandbox, SandboxConfig, Status
+from orchestrator import ConfigError, OrchestratorError, Sandbox, SandboxConfig, Status
 from orchestrator.backends.docker import api
-from orchestrator.backends.docker.address import find
-from orchestrator.backends.docker.engine import describe
 from orchestrator.records import keys, verify
 from orchestrator.records.runs import RunStore
-from orchestrator.testing import ScriptedModel, ToolUse
+from orchestrator.testing import ModelRequest, ScriptedModel, ToolUse
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 from benchmarks.setting import clean_state
 from tests.proof import leaks
+from tests.support import kills
 
 FATES = {"left alone": 7, "task cancelled": 1, "container killed": 1, "agent killed": 1}
 # A kill may come too late to matter, so any run may be done.
@@ -42,8 +42,22 @@ ENDINGS = {
     "agent killed": {Status.FAILED},
 }
 RUN_SECONDS = 600  # after which a run counts as hung
-SCRIPT = [ToolUse("Bash", {"command": "sleep 0.2; echo changed >> notes.txt"}), "Done."]
+FILES = [f"file-{number}" for number in range(5)]
 OPTIONS = ClaudeAgentOptions(permission_mode="bypassPermissions")
+
+
+def next_step(request: ModelRequest) -> ToolUse | str:
+    for name in FILES:
+        if f"wrote {name}" not in request.tool_results:
+            return ToolUse("Bash", {"command": f"sleep 0.05; touch {name} && echo wrote {name}"})
+    return "Done."
+
+
+async def ask(box: Sandbox, prompt: str = "Write the files.") -> None:
+    async with box.client(OPTIONS) as client:
+        await client.query(prompt)
+        async for _ in client.receive_response():
+            pass
 
 
 class Soak:
@@ -69,20 +83,34 @@ class Soak:
         self.endings[fate, status] += 1
         expected = status in ENDINGS[fate] and (started.is_set() or not error)
         if status == Status.DONE and not work.cancelled():
-            expected = not error and "+changed" in (await box.changes()).patch
+            expected = not error and (await box.changes()).files == FILES
         elif status == Status.DONE:
             expected = True
         if not expected or not isinstance(error, OrchestratorError | ClaudeSDKError | None):
             self.problems.append(f"a run ({fate}) ended as {status}: {error!r}")
+        elif status != Status.DONE and started.is_set():
+            await asyncio.wait_for(self._resume(fate, box.run_id), RUN_SECONDS)
+
+    async def _resume(self, fate: str, run_id: str) -> None:
+        box = Sandbox(self.config, resume=run_id)
+        try:
+            async with box:
+                await ask(box, "Go on.")
+        except ConfigError as error:
+            if "before its first save" not in str(error):
+                raise
+            self.endings[fate, "nothing to resume, and said so"] += 1
+            return
+        if (files := (await box.changes()).files) == FILES:
+            self.endings[fate, "resumed, with all its files"] += 1
+        else:
+            self.problems.append(f"a run ({fate}) was resumed, and ended with only {files}")
 
     async def _work(self, box: Sandbox, started: asyncio.Event) -> None:
         began = time.monotonic()
         async with box:
             started.set()
-            async with box.client(OPTIONS) as client:
-                await client.query("Change the notes.")
-                async for _ in client.receive_response():
-                    pass
+            await ask(box)
         self.typical = time.monotonic() - began
 
     async def _kill(
@@ -94,8 +122,7 @@ class Soak:
         await started.wait()
         with contextlib.suppress(OrchestratorError, api.Refused):  # it has ended already
             if fate == "container killed":
-                engine = await describe(find())
-                await engine.call("POST", f"/containers/{box.isolation.container}/kill")
+                await kills.kill(box.isolation.container)
             elif fate == "agent killed":
                 await box.exec(["sh", "-c", "kill -KILL -1"])  # all inside but the guest
 
@@ -153,7 +180,9 @@ def main() -> None:
     parser.add_argument("--runtime")
     options = parser.parse_args()
     logging.getLogger("claude_agent_sdk").addHandler(logging.NullHandler())  # it logs each kill
-    with clean_state(), tempfile.TemporaryDirectory() as folder, ScriptedModel(SCRIPT) as model:
+    logging.getLogger("orchestrator").addHandler(logging.NullHandler())  # and we, each resume
+    script = [next_step] * 4 * len(FILES)
+    with clean_state(), tempfile.TemporaryDirectory() as folder, ScriptedModel(script) as model:
         os.environ.update(model.environment)
         project = Path(folder, "project")
         project.mkdir()

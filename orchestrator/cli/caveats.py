@@ -6,6 +6,7 @@ from pathlib import Path
 
 from orchestrator.errors import Status
 from orchestrator.records.runs import RunRecord, RunStore
+from orchestrator.records.wording import count
 from orchestrator.text import one_line
 from orchestrator.workspace import attributes
 from orchestrator.workspace.changes import Changes
@@ -22,19 +23,21 @@ def is_whole(record: RunRecord) -> bool:
 
 
 def of_ending(record: RunRecord) -> Iterator[str]:
-    if record.status is Status.DONE:
-        return
     if record.status is Status.RUNNING:
         yield f"Run {record.id} is still running."
-    else:
+    elif record.status is not Status.DONE:
         how, error = record.status.replace("_", " "), one_line(record.error or "", 300)
         yield f"Run {record.id} did not end well ({how}). {error}".strip()
+    save = Save.read(record.folder)
     if not is_whole(record):
-        save = Save.read(record.folder)
         if save and save.changes:
-            yield "These are the changes at its last save, so the work may be unfinished."
+            done = save.checkpoint and count(save.checkpoint.calls, "tool call")
+            when = f"its last save, after {done}" if done else "its last save"
+            yield f"These are the changes at {when}, so the work may be unfinished."
         else:
             yield "It has saved no changes" + (" yet." if record.status is Status.RUNNING else ".")
+    if save and save.left_out:
+        yield f"Not saved, and so not among the changes: {some(save.left_out)}."
 
 
 def of_last(record: RunRecord, changes: Changes, store: RunStore) -> Iterator[str]:

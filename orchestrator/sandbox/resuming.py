@@ -77,15 +77,13 @@ def resume(
 def _rewind(resumed: Resumed, run: RunRecord, saved: set[str]) -> None:
     rewound = rewind.rewind(resumed.conversation, saved)
     resumed.conversation, resumed.undone = rewound.conversation, len(rewound.undone)
+    kept, lost = count(rewound.kept, "tool call"), count(rewound.undone, "later call")
+    log.warning("Run %s was cut off, and goes on from its checkpoint after %s.", run.id, kept)
     if not rewound.undone:
         return
     uses = [(str(use.get("name")), use.get("input")) for use in rewound.undone[:_CALLS_NAMED]]
     named = [one_line(f"{tool} {call_in_words(tool, input)}", 200) for tool, input in uses]
-    kept, lost = count(rewound.kept, "tool call"), count(rewound.undone, "later call")
-    log.warning(
-        "Run %s was cut off, and goes on from its checkpoint after %s. Lost: %s (%s).",
-        *(run.id, kept, lost, "; ".join(named[:3])),
-    )
+    log.warning("Lost: the work of %s, starting with %s", lost, named[0])
     resumed.for_agent.append(
         "The earlier sandbox was lost, and the files and this conversation have gone back to a "
         f"checkpoint. After it you had made or begun {lost}: {json.dumps(named)}. Their work on "

@@ -215,7 +215,7 @@ class DockerContainer:
     def _engine_lost(self) -> SandboxError:
         return SandboxError(
             f"The Docker engine at {self._engine.url} stopped, hung or restarted during the run. "
-            "Check its log, and run the task again."
+            "Check its log, then resume the run or start it again."
         )
 
     async def destroy(self) -> None:

@@ -49,7 +49,7 @@ def explain(
     if "kill" in seen and "die" in seen:
         return SandboxError(
             "The container was killed through the engine: by `docker kill`, `docker rm`, "
-            "`orchestrator gc` or the engine's own shutdown. Run the task again."
+            "`orchestrator gc` or the engine's own shutdown. Resume the run, or start it again."
         )
     if "oom" in seen and limits.memory >= spare_memory:
         return out_of_memory(limits, "That is all that the engine can spare: give it more.")
@@ -57,7 +57,9 @@ def explain(
         return out_of_memory(limits)
     code = int(seen.get("die", {}).get("exitCode", 0))
     if code == _KILLED:
-        return SandboxError("The container was killed on the engine's host. Run the task again.")
+        return SandboxError(
+            "The container was killed on the engine's host. Resume the run, or start it again."
+        )
     if code:
         said = one_line(stderr.decode("utf-8", "replace").strip()[-600:])
         return SandboxError(

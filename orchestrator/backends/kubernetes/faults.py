@@ -99,7 +99,7 @@ def ended(pod: Json | None, config: SandboxConfig, stderr: bytes = b"") -> Orche
     if pod is None or "deletionTimestamp" in pod["metadata"]:
         return SandboxError(
             "The sandbox's pod was deleted, by a node drain, a person or `orchestrator gc`. "
-            "Run it again."
+            "Resume the run, or start it again."
         )
     status = pod["status"]
     terminated = _container_state(pod).get("terminated", {})
@@ -127,7 +127,7 @@ def ended(pod: Json | None, config: SandboxConfig, stderr: bytes = b"") -> Orche
 def lost() -> SandboxError:
     return SandboxError(
         "The connection to the sandbox's pod was lost, as happens when a node fails or an API "
-        "server restarts. Run it again."
+        "server restarts. Resume the run, or start it again."
     )
 
 
@@ -146,7 +146,7 @@ def _eviction(pod: Json) -> OrchestratorError | None:
         return LimitError(f"{what} Raise limits.disk.")
     if "low on resource: memory" in message:
         return SandboxError(f"{what} Raise kubernetes.memory_request.")
-    return SandboxError(f"{what} Run it again.")
+    return SandboxError(f"{what} Resume the run, or start it again.")
 
 
 def _container_state(pod: Json) -> Json:
