@@ -3,7 +3,7 @@
     python scripts/soak.py [--runs 500] [--at-once 25] [--seed 1] [--runtime runsc]
 
 The engine and Claude Code are real and the model is scripted. The seed fixes each run's fate and
-when it comes, though not what the run happens to be doing then. Each run that was killed is resumed,
+when it comes, though not what the run happens to be doing then. Each killed run is resumed,
 and the model does only what its conversation does not show as done.
 """
 

@@ -108,7 +108,7 @@ async def test_a_checkpoint_in_the_middle_of_a_call_says_so(script, caplog):
 
 
 async def behind(script, steps, saved, options=None, **sandbox):
-    """A killed run whose conversation went past its checkpoint, from the call that waits for `go`."""
+    """A killed run whose conversation went on past its checkpoint, from UNSAVED on."""
 
     async def go_on_unsaved(box):
         await freeze_saves(box)

@@ -130,7 +130,7 @@ async def test_a_fork_resumes_with_the_files_and_deleting_leaves_no_copy(
     assert list(state_folder.glob(f"runs/*/side-files.1/*{session}*"))
     sdk.delete_session(session)
     assert not list(state_folder.glob(f"runs/*/side-files.1/*{session}*"))
-    assert not any(transcripts.read(run, session) for run in state_folder.glob("runs/*"))
+    assert not any(session in transcripts.ends(run) for run in state_folder.glob("runs/*"))
     with pytest.raises(ConfigError, match="no conversation"):
         await turn(resume=session)
     assert (await turn(resume=fork)).result == "Three"

@@ -64,7 +64,7 @@ async def test_too_much_of_it_is_left_with_a_warning_and_the_work_is_saved(
     async with Sandbox(SandboxConfig(limits={"transcript": "2 MiB"})) as box:
         await ask(box)
         await box.exec(["chmod", "0", "/home/agent/.claude"])  # a failed listing deletes nothing
-    assert [file.name for file in state_folder.glob("runs/*/side-files.1/*")] == ["plans+small"]
+    assert [file.name for file in state_folder.glob("runs/*/side-files.1/[!.]*")] == ["plans+small"]
     assert (box.status, (await box.changes()).files) == ("done", ["made"])
     assert caplog.text.count("limits.transcript") == 1
 

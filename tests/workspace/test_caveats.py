@@ -24,7 +24,7 @@ async def recorded(folder, edits, status=Status.DONE, error=None):
     files = []
     if edits is not None:
         async with opened(folder) as box:
-            box.run_folder = run.folder
+            box.keeper = box.space.keeper(run.folder)
             files = (await box.save(edits)).files
     run.finish(status, error=error, changed_files=files)
     return run.id
