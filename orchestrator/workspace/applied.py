@@ -4,8 +4,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self
 
+from orchestrator.errors import SandboxError
 from orchestrator.workspace import versioned
+from orchestrator.workspace.journal import Journal
 from orchestrator.workspace.tree import Change, changes_from
+
+_FILE = "workspace/applied.json"
 
 
 @dataclass(frozen=True)
@@ -18,14 +22,28 @@ class Applied:
         changes = [change for each in self.folders.values() for change in each.values()]
         return {change.new.pack for change in changes if change.new}
 
-    def write(self, run_folder: Path) -> None:
-        versioned.write(run_folder / "workspace/applied.json", vars(self))
+    @classmethod
+    def note(cls, journal: Journal) -> None:
+        """Record an apply that is done, unless its run has been removed. Safe to repeat."""
+        file = journal.run_folder / _FILE
+        if not file.parent.is_dir():
+            return
+        record = cls.read(journal.run_folder)
+        if not journal.branch:
+            record.folders[str(journal.folder)] = journal.changes
+        elif journal.branch not in record.branches:
+            record.branches.append(journal.branch)
+        versioned.write(file, vars(record))
 
     @classmethod
     def read(cls, run_folder: Path) -> Self:
-        record = versioned.read(run_folder / "workspace/applied.json")
-        if record is None:
-            return cls()
-        return cls(
-            {k: changes_from(rows) for k, rows in record["folders"].items()}, record["branches"]
-        )
+        file = run_folder / _FILE
+        try:
+            if (record := versioned.read(file)) is None:
+                return cls()
+            folders = {folder: changes_from(rows) for folder, rows in record["folders"].items()}
+            return cls(folders, list(record["branches"]))
+        except (LookupError, TypeError, AttributeError):
+            raise SandboxError(
+                f"{file} is damaged. Delete it, and the run counts as never applied."
+            ) from None

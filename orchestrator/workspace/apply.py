@@ -1,35 +1,26 @@
 """Applies changes to the user's folder. Every file is decided before the first is touched."""
 
 import fcntl
-import hashlib
 import logging
 import os
 import stat
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from orchestrator.errors import OrchestratorError, SandboxError
+from orchestrator.errors import OrchestratorError
 from orchestrator.text import one_line
-from orchestrator.workspace import merge, names, screening, store
+from orchestrator.workspace import merge, names, recovery, screening, store, transaction
 from orchestrator.workspace.applied import Applied
 from orchestrator.workspace.baseline import Baseline
+from orchestrator.workspace.journal import STAGING_PREFIX, Journal, Phase
 from orchestrator.workspace.listing import some
 from orchestrator.workspace.merge import Merged, Version
 from orchestrator.workspace.nofollow import Root, open_folder
 from orchestrator.workspace.packs import object_id
 from orchestrator.workspace.saves import Save
-from orchestrator.workspace.transaction import Transaction, remove_folder
-from orchestrator.workspace.tree import (
-    LINK,
-    Change,
-    Entry,
-    ancestors,
-    folders_above,
-    join,
-    mode_of,
-    same,
-)
+from orchestrator.workspace.transaction import FOLDER, Content, Move
+from orchestrator.workspace.tree import Change, Entry, ancestors, folders_above, join, same
 
 log = logging.getLogger(__name__)
 
@@ -37,36 +28,63 @@ log = logging.getLogger(__name__)
 def apply_to_folder(
     save: Save, chosen: Mapping[str, Change], folder: Path, include_held: bool
 ) -> list[str]:
-    with open_folder(folder) as root:
-        with suppress(OSError):  # not every file system can lock a folder
-            fcntl.flock(root.folder(""), fcntl.LOCK_EX)
+    with _locked(folder) as root, recovery.turn(folder):
         earlier = _applied_before(save, folder)
         # What was applied earlier and has since been undone in the sandbox is undone here too.
         undone = {p: Change(c.old, c.old) for p, c in earlier.items() if p not in save.changes}
         if undone and not include_held and (held := _held(save, earlier, undone)):
             log.warning("The run undid %s. `apply --include-held` undoes it here.", some(held))
             undone = {path: change for path, change in undone.items() if path not in held}
+        still = {path: change for path, change in earlier.items() if path not in undone}
+        inode = os.fstat(root.folder("")).st_ino
+        journal = Journal(folder, save.run_folder, inode, changes=still | dict(chosen))
         try:
             plan = _Plan(root, save, undone | dict(chosen), earlier)
-            if plan.conflicts:
-                raise OrchestratorError(
-                    f"Nothing was applied, because of a conflict in {some(plan.conflicts)}. "
-                    "Set your own edits aside, or use `apply --branch NAME` and merge with git."
-                )
+            _require_no_conflict(root, plan.conflicts)
             if plan.paths:
-                plan.carry_out()
+                _carry_out(root, journal, plan.moves())
+            elif save.changes or earlier:
+                Applied.note(journal)
         except OSError as error:
             where = f" at {one_line(os.fsdecode(error.filename))}" if error.filename else ""
             raise OrchestratorError(f"Nothing was applied: {error.strerror}{where}.") from None
-        if save.changes or earlier:
-            record = Applied.read(save.run_folder)
-            still = {path: change for path, change in earlier.items() if path not in undone}
-            record.folders[str(folder)] = still | dict(chosen)
-            try:
-                record.write(save.run_folder)
-            except SandboxError as error:
-                log.warning("The changes were applied, but the run does not record it. %s", error)
     return plan.paths
+
+
+@contextmanager
+def _locked(folder: Path) -> Iterator[Root]:
+    """Against an apply from another state folder."""
+    with open_folder(folder) as root:
+        with suppress(OSError):  # not every file system can lock a folder
+            fcntl.flock(root.folder(""), fcntl.LOCK_EX)
+        yield root
+
+
+def _require_no_conflict(root: Root, conflicts: dict[str, str]) -> None:
+    left = [recovery.left_behind(n) for n in root.names("") if n.startswith(STAGING_PREFIX)]
+    if conflicts and left:  # what looks like the user's deletion may be that apply's
+        raise OrchestratorError(
+            f"Nothing was applied, because of a conflict in {some(list(conflicts))}. {left[0]}"
+        )
+    if conflicts:
+        raise OrchestratorError(
+            f"Nothing was applied, because of a conflict in {some(conflicts)}. "
+            "Set your own edits aside, or use `apply --branch NAME` and merge with git."
+        )
+    if left:
+        log.warning("%s", left[0])
+
+
+def _carry_out(root: Root, journal: Journal, moves: list[Move]) -> None:
+    try:
+        transaction.carry_out(root, journal, moves)
+    except BaseException as error:
+        # Once the journal says that it is done, a fault of the disk no longer makes it a failure.
+        if journal.phase is not Phase.DONE or not isinstance(error, Exception):
+            if remark := recovery.conclude(journal, root):
+                log.warning("%s", remark.strip())
+            raise
+    recovery.finish(journal, root)
 
 
 def _held(save: Save, earlier: dict[str, Change], undone: dict[str, Change]) -> dict[str, str]:
@@ -89,7 +107,7 @@ class _Plan:
     ) -> None:
         self._root, self._content, self._changes = root, save.content, changes
         self.conflicts: dict[str, str] = {}
-        self._displaced: dict[str, os.stat_result] = {}
+        self._displaced: dict[str, Move] = {}
         self._writes: dict[str, Merged] = {}
         self._deleted = {names.fold(p): p for p, change in changes.items() if change.new is None}
         for path, (old, new) in sorted(changes.items()):
@@ -106,7 +124,7 @@ class _Plan:
         if status and not (stat.S_ISREG(status.st_mode) or stat.S_ISLNK(status.st_mode)):
             self.conflicts[path] = "it is not a regular file here"
             return
-        yours = status and self._read(path, status)
+        yours = status and Version.at(self._root, path, status)
         if _equal(yours, new):
             return
         outcome: Merged | str | None = Merged(new.mode, None) if new else None
@@ -121,8 +139,9 @@ class _Plan:
             return
         if outcome:
             self._writes[path] = outcome
-        if status:
-            self._displaced[path] = status
+        if yours:
+            old = transaction.describe(yours.mode, yours.oid)
+            self._displaced[path] = Move(path, old, None, status)
 
     def _status(self, path: str) -> os.stat_result | None:
         """As `Root.stat`, but where case is ignored, a file renamed by case is not there yet."""
@@ -131,18 +150,6 @@ class _Plan:
             other = self._root.stat(twin)
             return None if other and os.path.samestat(status, other) else status
         return status
-
-    def _read(self, path: str, status: os.stat_result) -> Version:
-        if stat.S_ISLNK(status.st_mode):
-            target = self._root.target(path)
-            return Version(LINK, target, object_id(b"blob", target).hex())
-        with self._root.open(path) as file:
-            if status.st_size <= merge.MAX_SIZE:
-                data = file.read(status.st_size)
-                return Version(mode_of(status.st_mode), data, object_id(b"blob", data).hex())
-            start = hashlib.sha1(b"blob %d\0" % status.st_size)
-            digest = hashlib.file_digest(file, lambda: start)  # type: ignore[call-overload]
-            return Version(mode_of(status.st_mode), None, digest.hexdigest())
 
     def _version(self, entry: Entry | None) -> Version | None:
         if entry is None:
@@ -153,33 +160,47 @@ class _Plan:
     def _blocker(self, path: str) -> str | None:
         """A file or link that stays where this path needs a folder, or in a folder it replaces."""
         if status := self._root.stat(path):
-            inside = self._files_in(path) if stat.S_ISDIR(status.st_mode) else ()
-            return next((each for each in inside if each not in self._displaced), None)
+            inside = self._below(path) if stat.S_ISDIR(status.st_mode) else ()
+            files = (each for each, is_folder in inside if not is_folder)
+            return next((each for each in files if each not in self._displaced), None)
         for folder in ancestors(path):
             if status := self._root.stat(folder):
                 clear = stat.S_ISDIR(status.st_mode) or folder in self._displaced
                 return None if clear else folder
         return None
 
-    def _files_in(self, folder: str) -> Iterator[str]:
+    def _below(self, folder: str) -> Iterator[tuple[str, bool]]:
+        """Each path, and whether it is a folder. A folder comes after what is in it."""
         with os.scandir(self._root.folder(folder)) as listing:
             entries = [(entry.name, entry.is_dir(follow_symlinks=False)) for entry in listing]
         for name, is_folder in entries:
-            yield from self._files_in(join(folder, name)) if is_folder else [join(folder, name)]
+            if is_folder:
+                yield from self._below(join(folder, name))
+            yield join(folder, name), is_folder
 
-    def carry_out(self) -> None:
-        with Transaction(self._root) as transaction:
-            for path, merged in self._writes.items():
-                new = self._changes[path].new
-                assert new is not None
-                content = self._content.pieces(new) if merged.data is None else [merged.data]
-                transaction.stage(path, merged.mode, content, self._displaced.get(path))
-            transaction.set_aside(self._displaced)
-            transaction.put_in_place()
-        # As git does, remove the folders that deletions have left empty.
-        for folder in sorted(folders_above(self._displaced.keys() - self._writes), reverse=True):
-            with suppress(OSError):
-                remove_folder(self._root, folder)
+    def moves(self) -> list[Move]:
+        """One for each path. Folders come and go only while they are empty."""
+        arrivals: dict[str, Content | str] = {
+            path: FOLDER for path in folders_above(self._writes) if not self._root.is_folder(path)
+        }
+        arrivals |= {path: self._content_of(path) for path in self._writes}
+        moves = [move for path, move in self._displaced.items() if path not in arrivals]
+        for path, new in sorted(arrivals.items()):
+            if path in self._displaced:
+                moves.append(self._displaced[path]._replace(new=new))
+            elif self._root.is_folder(path):
+                moves += [Move(each, FOLDER, None) for each, folder in self._below(path) if folder]
+                moves.append(Move(path, FOLDER, new))
+            else:
+                moves.append(Move(path, None, new))
+        return moves
+
+    def _content_of(self, path: str) -> Content:
+        merged, new = self._writes[path], self._changes[path].new
+        assert new is not None
+        if merged.data is None:
+            return Content(merged.mode, new.oid, self._content.pieces(new))
+        return Content(merged.mode, object_id(b"blob", merged.data).hex(), [merged.data])
 
 
 def _equal(version: Version | None, entry: Entry | None) -> bool:

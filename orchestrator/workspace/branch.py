@@ -12,10 +12,11 @@ from pathlib import Path
 
 from orchestrator.errors import ConfigError
 from orchestrator.text import one_line
-from orchestrator.workspace import names, store
+from orchestrator.workspace import names, recovery, refs
 from orchestrator.workspace.applied import Applied
 from orchestrator.workspace.git import GitFailed, Scratch, fields
 from orchestrator.workspace.git_settings import GitSettings
+from orchestrator.workspace.journal import Journal, Phase
 from orchestrator.workspace.listing import some
 from orchestrator.workspace.repository import Repository
 from orchestrator.workspace.saves import Save
@@ -23,6 +24,9 @@ from orchestrator.workspace.staging import Staging
 from orchestrator.workspace.tree import Change, ancestors
 
 log = logging.getLogger(__name__)
+
+# Or after a power cut the branch could name objects that never reached the disk.
+_DURABLY = ("-c", "core.fsync=loose-object,reference", "-c", "core.fsyncMethod=batch")
 
 
 def commit_to_branch(
@@ -45,12 +49,9 @@ def commit_to_branch(
     if not changes:
         return []
     settings = GitSettings.of(repository)
-    with store.storing(), Scratch() as git:
-        git.borrow(objects)
-        (git.folder / "refs").rmdir()
-        for name in ("refs", "packed-refs", "shallow"):
-            if (repository.common / name).exists():
-                (git.folder / name).symlink_to(repository.common / name)
+    recovery.require_whole(folder)
+    Applied.read(save.run_folder)  # if it is damaged, say so before anything is made
+    with refs.lent(repository) as git:
         _require_new(git, branch)
 
         start = tip = save.head or repository.head()
@@ -71,12 +72,23 @@ def commit_to_branch(
             wanted = f"{tip}\n^{start}\n" if start else f"{tip}\n"
             git.run("pack-objects", "--revs", "--stdout", stdin=wanted.encode(), stdout=pack)
             pack.seek(0)
-            git.run("unpack-objects", stdin=pack, GIT_OBJECT_DIRECTORY=str(objects))
-        git.run("update-ref", "--no-deref", f"refs/heads/{branch}", tip, "")
-    record = Applied.read(save.run_folder)
-    record.branches.append(branch)
-    record.write(save.run_folder)
+            git.run(*_DURABLY, "unpack-objects", stdin=pack, GIT_OBJECT_DIRECTORY=str(objects))
+        _make_branch(git, Journal(folder, save.run_folder, branch=branch, commit=tip))
     return committed
+
+
+def _make_branch(git: Scratch, journal: Journal) -> None:
+    """Git makes a ref in one step. The journal is for the run's record of it."""
+    ref = f"refs/heads/{journal.branch}"
+    with recovery.turn(journal.folder):
+        journal.write()
+        try:
+            git.run(*_DURABLY, "update-ref", "--no-deref", ref, journal.commit, "")
+        except GitFailed:
+            journal.remove()
+            raise
+        journal.advance(Phase.DONE)
+        recovery.finish(journal, None)
 
 
 def _require_new(git: Scratch, branch: str) -> None:

@@ -1,9 +1,15 @@
 """Decides what becomes of one file that both the user and the sandbox may have changed."""
 
+import hashlib
+import os
+import stat
 from dataclasses import dataclass
+from typing import Self
 
 from orchestrator.workspace.git import GitFailed, Scratch
-from orchestrator.workspace.tree import LINK
+from orchestrator.workspace.nofollow import Root
+from orchestrator.workspace.packs import object_id
+from orchestrator.workspace.tree import LINK, mode_of
 
 MAX_SIZE = 2**24
 _SECONDS = 20
@@ -15,6 +21,20 @@ class Version:
     data: bytes | None
     """None if it is too large to merge."""
     oid: str
+
+    @classmethod
+    def at(cls, root: Root, path: str, status: os.stat_result) -> Self:
+        """The file or link at `path`."""
+        if stat.S_ISLNK(status.st_mode):
+            target = root.target(path)
+            return cls(LINK, target, object_id(b"blob", target).hex())
+        with root.open(path) as file:
+            if status.st_size <= MAX_SIZE:
+                data = file.read(status.st_size)
+                return cls(mode_of(status.st_mode), data, object_id(b"blob", data).hex())
+            start = hashlib.sha1(b"blob %d\0" % status.st_size)
+            digest = hashlib.file_digest(file, lambda: start)  # type: ignore[call-overload]
+            return cls(mode_of(status.st_mode), None, digest.hexdigest())
 
 
 @dataclass(frozen=True)

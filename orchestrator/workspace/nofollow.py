@@ -21,8 +21,8 @@ _FILE = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK  # a FIFO must not make us w
 class Root:
     """An open folder. It keeps the last subfolder open too, as paths mostly come in order."""
 
-    def __init__(self, path: Path) -> None:
-        self._top = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
+    def __init__(self, path: Path, within: int | None = None) -> None:
+        self._top = os.open(path, os.O_RDONLY | os.O_DIRECTORY, dir_fd=within)
         self._names: list[str] = []
         self._descriptors = [self._top]
         self._current: str | None = ""
@@ -50,6 +50,9 @@ class Root:
             self._current = path
         return self._descriptors[-1]
 
+    def inside(self, path: str) -> "Root":
+        return Root(Path(), self.folder(path))
+
     def locate(self, path: str) -> tuple[int, str]:
         """The descriptor of a path's folder, and its name in there."""
         folder, _, name = path.rpartition("/")
@@ -64,6 +67,12 @@ class Root:
             if error.errno in (errno.ENOENT, errno.ENOTDIR, errno.ELOOP):
                 return None
             raise
+
+    def is_folder(self, path: str) -> bool:
+        return not path or bool((status := self.stat(path)) and stat.S_ISDIR(status.st_mode))
+
+    def names(self, path: str) -> list[str]:
+        return os.listdir(self.folder(path))
 
     def descriptor(self, path: str) -> tuple[int, os.stat_result]:
         """Open a regular file for reading."""

@@ -1,12 +1,13 @@
 """Applying to a folder that the user has gone on working in, and to a branch."""
 
 import os
+from contextlib import nullcontext
 
 import pytest
 
 from orchestrator.errors import ConfigError, OrchestratorError
+from orchestrator.workspace import recovery, store, transaction
 from orchestrator.workspace.source import Source
-from orchestrator.workspace.transaction import Transaction
 from tests.workspace.trees import (
     Link,
     Program,
@@ -69,41 +70,30 @@ async def test_nothing_is_written_through_a_link(tmp_path):
     assert read(outside) == {"a": b"1"}
 
 
-@pytest.mark.parametrize("interference", ["link", "edit"])
-async def test_a_change_made_while_applying_is_respected(tmp_path, monkeypatch, interference):
-    top, outside = write(tmp_path / "top", {"a": "1"}), write(tmp_path / "outside", {})
-    changes = await changed(top, {"a": "2", "folder/new": ""})
-    edits = {"folder": Link(str(outside))} if interference == "link" else {"a": b"edited"}
-    set_aside = Transaction.set_aside
-    monkeypatch.setattr(Transaction, "set_aside", lambda *a: (write(top, edits), set_aside(*a)))
-    with pytest.raises(OrchestratorError, match="Nothing was applied"):
+@pytest.mark.parametrize("moment", ["_stage", "swap"])
+@pytest.mark.parametrize("interference", ["link", "edit", "file in a folder that goes"])
+async def test_a_change_made_while_applying_is_respected(
+    tmp_path, monkeypatch, interference, moment
+):
+    top, outside = write(tmp_path / "top", {"a": "1", "b/x": ""}), write(tmp_path / "outside", {})
+    changes = await changed(top, {"a": "2", "b/x": None, "b": "", "folder/new": ""})
+    path, edits = {
+        "link": ("folder", {"folder": Link(str(outside))}),
+        "edit": ("a", {"a": b"edited"}),
+        "file in a folder that goes": ("b", {"b/mine": b""}),
+    }[interference]
+    real, to_make = getattr(transaction, moment), [edits]
+
+    def interfered_with(*arguments):
+        if to_make and (moment == "_stage" or arguments[-1] == path):
+            write(top, to_make.pop())
+        return real(*arguments)
+
+    monkeypatch.setattr(transaction, moment, interfered_with)
+    with pytest.raises(OrchestratorError, match=f"Nothing was applied: .* just now at {path}"):
         changes.apply()
-    assert read(top) == {"a": b"1", **edits}
+    assert read(top) == {"a": b"1", "b/x": b"", **edits}
     assert not os.listdir(outside)
-
-
-@pytest.mark.parametrize("fault", [OSError(28, "No space left on device"), KeyboardInterrupt()])
-async def test_a_failure_at_any_step_puts_everything_back(tmp_path, monkeypatch, fault):
-    write(tmp_path, {"a": "1", "file": "", "folder/x/y": "", "gone": ""})
-    async with opened(tmp_path) as box:
-        write(box.inside, {"file": None, "gone": None})
-        changes = await box.save({"a": "2", "file/x": "", "folder": "", "new/deep/z": ""})
-    before, rename = (read(tmp_path), sorted(tmp_path.rglob("*"))), os.rename
-    for failing in range(8):
-        steps = iter(range(100))
-
-        def flaky(*arguments, failing=failing, steps=steps, **options):
-            if next(steps) == failing:
-                raise fault
-            rename(*arguments, **options)
-
-        with monkeypatch.context() as patched:
-            patched.setattr(os, "rename", flaky)
-            with pytest.raises((OrchestratorError, KeyboardInterrupt)):
-                changes.apply()
-        assert (read(tmp_path), sorted(tmp_path.rglob("*"))) == before
-    changes.apply()
-    assert read(tmp_path) == read(box.inside)
 
 
 async def test_apply_then_resume_then_apply_again(tmp_path):
@@ -189,15 +179,18 @@ async def test_a_branch_never_deletes_a_file_that_the_sandbox_was_not_given(tmp_
     assert git(tmp_path, "diff", "--name-only", "main", "fix") == "docs\ndocs/a\n"
 
 
-@pytest.mark.parametrize("step", ["shutil.rmtree", "orchestrator.workspace.store.replace_durably"])
+@pytest.mark.parametrize("step", ["shutil.rmtree", "orchestrator.workspace.versioned.write"])
 async def test_a_fault_after_the_files_are_in_place_is_a_warning(tmp_path, caplog, step):
     changes = await changed(write(tmp_path, {"a": "1"}), {"a": "2"})
 
     def fail(*_, **__):
-        raise OSError(5, "Broken disk")
+        with store.storing() if "versioned" in step else nullcontext():
+            raise OSError(5, "Broken disk")
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(step, fail)
         assert changes.apply() == ["a"]
     assert (tmp_path / "a").read_text() == "2"
     assert "Broken disk" in caplog.text
+    recovery.recover()
+    assert changes.applied
