@@ -4,7 +4,9 @@ Command modules import only click at the top and the rest where it is used, so `
 """
 
 import importlib
+import os
 import sys
+from contextlib import suppress
 from typing import Any
 
 import click
@@ -71,3 +73,18 @@ def main() -> None:
     from orchestrator.cli.output import show_log
 
     show_log()
+    if _apply_is_pending():
+        from orchestrator.workspace.recovery import recover
+
+        recover()
+
+
+def _apply_is_pending() -> bool:
+    """Finds the journals without `config.paths`, which would load every setting's model."""
+    import platformdirs
+
+    home = os.environ.get("ORCHESTRATOR_HOME") or platformdirs.user_state_dir("orchestrator")
+    with suppress(OSError):
+        names = os.listdir(os.path.expanduser(f"{home}/applying"))
+        return any(not name.endswith(".lost") for name in names)
+    return False

@@ -1,5 +1,6 @@
 """Walks the user's folder and chooses what goes in. It reads only names and ignore files."""
 
+import logging
 import os
 import stat
 from dataclasses import dataclass, field, replace
@@ -8,11 +9,14 @@ from pathlib import Path
 from orchestrator.config.workspace import WorkspaceSettings
 from orchestrator.errors import LimitError
 from orchestrator.text import one_line
-from orchestrator.workspace import names, screening, withholding
+from orchestrator.workspace import names, recovery, screening, withholding
+from orchestrator.workspace.journal import STAGING_PREFIX
 from orchestrator.workspace.nofollow import Root
 from orchestrator.workspace.repository import Repository, peek, pointer, users_ignores
 from orchestrator.workspace.rules import MAX_IGNORE_FILE, Outer, Place, Rules
 from orchestrator.workspace.tree import folders_above, join, too_long
+
+log = logging.getLogger(__name__)
 
 # Bytecode appears wherever Python runs, cannot be reviewed, and would run on the host.
 # The others hold history and logins, as .git does.
@@ -36,6 +40,7 @@ class Selection:
 
 
 def select(root: Root, folder: Path, settings: WorkspaceSettings) -> Selection:
+    recovery.require_whole(folder)
     return _Walk(root, folder, settings).run()
 
 
@@ -129,6 +134,9 @@ class _Walk:
         place = self._rules.judge(above, path, is_folder)
         if names.is_git(name):
             found.withheld[path] = "git takes its name for .git"
+        elif is_folder and name.startswith(STAGING_PREFIX):
+            found.ignored.append(path)
+            log.warning("%s", recovery.left_behind(path))
         elif too_long(path):
             found.withheld[path] = "its path is too long"
         elif (

@@ -1,0 +1,434 @@
+"""However an apply ends, each path is old or new, and after the next command all of them are."""
+
+import errno
+import itertools
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+from orchestrator.config.paths import home, runs_folder
+from orchestrator.errors import OrchestratorError, SandboxError
+from orchestrator.workspace import journal, recovery, store, swap
+from orchestrator.workspace.changes import Changes
+from tests.workspace.interruptions import killed, nth, watched
+from tests.workspace.test_caveats import recorded
+from tests.workspace.trees import Link, Program, changed, checkout, git, opened, read, scan, write
+
+TEXT = "".join(f"{number}\n" for number in range(1, 10)).encode()
+# Every kind of change: an edit that is merged, a mode, a deletion, and each kind to each other.
+BASE = {"a": TEXT, "file": b"f", "folder/x/y": b"y", "gone/z": b"z", "link": Link("a"), "t": b"t"}
+OLD = BASE | {"a": TEXT.replace(b"9", b"uncommitted")}
+THEIRS = {"a": TEXT.replace(b"1", b"one"), "file/x": b"x", "folder": Link("a"), "link": b"l"}
+THEIRS |= {"new/n": b"n", "t": Program(b"t")}
+NEW = THEIRS | {"a": OLD["a"].replace(b"1", b"one")}
+
+THREE = dict.fromkeys("abc", TEXT)
+EDITED = dict.fromkeys("abc", THEIRS["a"])
+
+
+def visible(top):
+    return {p: v for p, v in read(top).items() if not p.startswith(journal.STAGING_PREFIX)}
+
+
+def staging(top):
+    [found] = top.glob(f"{journal.STAGING_PREFIX}*")
+    return found
+
+
+def halfway(action):
+    """Of `a`, `b` and `c`, two are new."""
+    assert killed(action, nth(2, "_linux_rename"))
+
+
+class Case:
+    def __init__(self, top, changes, run_folder):
+        self.top, self.changes, self._record = top, changes, run_folder / "workspace/applied.json"
+
+    def reset(self):
+        shutil.rmtree(self.top)
+        write(self.top, OLD)
+        (self.top / "folder/empty").mkdir()
+        self._record.unlink(missing_ok=True)
+        self._before = self._names()
+
+    def _names(self):
+        return {path: path.lstat().st_mode for path in self.top.rglob("*")}
+
+    def assert_each_is_old_or_new(self, but=()):
+        now = visible(self.top)
+        for path in {*OLD, *NEW, *now}.difference(but):
+            assert now.get(path) in (OLD.get(path), NEW.get(path)), path
+        assert all(os.path.lexists(self.top / p) for p in {"file", "folder"}.difference(but))
+
+    def assert_whole(self):
+        """Returns whether it is new."""
+        assert read(self.top) == (NEW if self.changes.applied else OLD)
+        if self.changes.applied:
+            assert sorted(os.listdir(self.top)) == ["a", "file", "folder", "link", "new", "t"]
+        else:
+            assert self._names() == self._before
+        assert not list(home().glob("applying/*"))
+        return self.changes.applied
+
+
+@pytest.fixture
+async def case(tmp_path, monkeypatch):
+    top = write(tmp_path / "top", BASE)
+    async with opened(top) as box:
+        write(box.inside, dict.fromkeys(["file", "folder", "gone"]))
+        changes = await box.save(THEIRS)
+    monkeypatch.setattr(os, "fsync", lambda _: None)  # only a power cut can tell
+    return Case(top, changes, box.run_folder)
+
+
+@pytest.fixture(params=["linux", "posix", "no hard links"])
+def unguarded(request, monkeypatch):
+    """Picks the kind of file system, and gives the paths that it may leave empty for a moment."""
+    if request.param != "linux":
+        monkeypatch.setattr(swap, "_renameat2", None)
+    if request.param == "no hard links":
+        monkeypatch.setattr(swap, "_link", lambda *_: False)
+        return ["file", "folder", "a", "link", "t"]
+    return ["file", "folder"] if request.param == "posix" else []
+
+
+def kill_at_each_step(case, sign, unguarded=()):
+    outcomes, mixed = [], 0
+    for step in itertools.count():
+        case.reset()
+        if not killed(case.changes.apply, nth(step), sign):
+            break
+        case.assert_each_is_old_or_new(but=unguarded)
+        mixed += visible(case.top) not in (OLD, NEW)
+        recovery.recover()
+        outcomes.append(case.assert_whole())
+    assert case.assert_whole()
+    assert mixed > 5 and outcomes == sorted(outcomes) and set(outcomes) == {False, True}
+
+
+@pytest.mark.parametrize("sign", [signal.SIGTERM, signal.SIGHUP])
+def test_a_signal_at_each_step(case, sign):
+    kill_at_each_step(case, sign)
+
+
+def test_sigkill_at_each_step(case, unguarded):
+    kill_at_each_step(case, signal.SIGKILL, unguarded)
+
+
+def test_a_kill_at_each_step_of_the_recovery(case, unguarded):
+    def about_to_be_done(name, arguments):
+        return name == "replace" and str(arguments[1]).endswith(".done")
+
+    for step in itertools.count():
+        case.reset()
+        assert killed(case.changes.apply, about_to_be_done)
+        if not killed(recovery.recover, nth(step)):
+            break
+        case.assert_each_is_old_or_new(but=unguarded)
+        recovery.recover()
+        assert not case.assert_whole()
+    assert step > 20
+
+
+@pytest.mark.parametrize("fault", [OSError(errno.ENOSPC, "No space left"), KeyboardInterrupt()])
+def test_a_failure_at_each_step(case, fault, unguarded):
+    for step in itertools.count():
+        case.reset()
+        when, failed, error = nth(step), [], None
+
+        def fail(*call, when=when, failed=failed):
+            if when(*call):
+                failed.append(call)
+                raise fault
+
+        try:
+            with watched(fail):
+                case.changes.apply()
+        except (OrchestratorError, KeyboardInterrupt) as raised:
+            error = raised
+        if not failed:
+            break
+        assert visible(case.top) == NEW or (error and read(case.top) == OLD)
+        assert visible(case.top) == OLD or not isinstance(error, OrchestratorError)
+        recovery.recover()
+        if case.changes.applied:
+            assert visible(case.top) == NEW
+        else:
+            case.assert_whole()
+    assert step > 40
+
+
+async def test_each_phase_is_on_the_disk_before_the_next_begins(tmp_path):
+    top = write(tmp_path / "top", {"a": "1", "sub/b": "1"})
+    changes, steps = await changed(top, {"a": "2", "sub/b": "2"}), []
+
+    def note(name, arguments):
+        if name == "fsync":
+            steps.append(Path(os.readlink(f"/proc/self/fd/{arguments[0]}")).name.split("-")[0])
+        elif name == "replace":
+            steps.append(Path(arguments[1]).suffix.upper())
+        elif name in ("_linux_rename", "unlink"):
+            steps.append(name.strip("_").upper())
+
+    with watched(note):
+        changes.apply()
+    moving, done = steps.index(".MOVING"), steps.index(".DONE")
+    assert {"0", "1", ".orchestrator", "top", "applying"} <= set(steps[:moving])
+    swaps = ["LINUX_RENAME"] * 2
+    assert steps[moving + 1 : done] == ["applying", *swaps, "top", "sub", ".orchestrator"]
+    assert steps[done + 1] == "applying" and "UNLINK" not in steps[:done]
+    assert steps[-3:] == [".JSON", "workspace", "UNLINK"]
+
+
+async def test_any_command_undoes_it_and_says_so(tmp_path, cli):
+    run_id = await recorded(write(tmp_path, THREE), EDITED)
+    halfway(Changes.load(runs_folder() / run_id).apply)
+    assert visible(tmp_path) == EDITED | {"c": TEXT}
+    done = cli("runs", "--json")
+    assert (done.returncode, read(tmp_path)) == (0, THREE)
+    assert done.stderr == f"Undid the interrupted apply of run {run_id} to {tmp_path}.\n"
+    assert run_id in done.stdout and "Undid" not in done.stdout
+
+    halfway(Changes.load(runs_folder() / run_id).apply)
+    assert cli("rm", run_id).returncode == 0
+    assert read(tmp_path) == THREE
+
+
+async def test_the_default_state_folder_is_looked_at_too(tmp_path, cli, monkeypatch):
+    monkeypatch.delenv("ORCHESTRATOR_HOME")
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
+    top = write(tmp_path / "top", THREE)
+    halfway((await changed(top, EDITED)).apply)
+    assert "Undid" in cli("apply", "--help").stderr
+    assert read(top) == THREE
+
+    command = [sys.executable, "-X", "importtime", "-m", "orchestrator", "apply", "--help"]
+    imports = subprocess.run(command, capture_output=True, text=True, check=True).stderr
+    assert "pydantic" not in imports and "orchestrator.workspace" not in imports
+
+
+@pytest.mark.parametrize("inner", ["", "sub"])
+async def test_a_run_reads_a_whole_tree(tmp_path, inner):
+    top = write(tmp_path / "sub", THREE)
+    before = scan(tmp_path / inner).files
+    halfway((await changed(top, EDITED)).apply)
+    assert scan(tmp_path / inner).files == before
+
+
+async def test_applying_again_and_to_another_folder(tmp_path):
+    top, other = write(tmp_path / "top", THREE), write(tmp_path / "other", THREE)
+    changes = await changed(top, EDITED)
+    halfway(lambda: changes.apply(to=other))
+    assert changes.apply(to=other) == ["a", "b", "c"]
+    assert (read(top), read(other)) == (THREE, EDITED)
+
+
+async def test_edits_made_after_the_kill_are_kept(tmp_path, caplog):
+    changes = await changed(write(tmp_path, THREE), EDITED)
+    halfway(changes.apply)
+    mine = {"b": EDITED["b"] + b"mine\n", "c": TEXT + b"mine\n"}
+    write(tmp_path, mine)
+    recovery.recover()
+    assert visible(tmp_path) == THREE | mine and not changes.applied
+    assert "stay as they are: b. Your originals are in" in caplog.text
+    assert read(staging(tmp_path)).keys() == {".gitignore", "paths", "1"}
+    assert (staging(tmp_path) / "1").read_bytes() == TEXT
+    changes.apply()
+    assert visible(tmp_path) == EDITED | dict.fromkeys("bc", mine["b"])
+
+
+async def test_files_made_after_the_kill_are_kept(tmp_path):
+    changes = await changed(write(tmp_path, {"old/a": "1"}), {"old": None, "new/b": "", "z": "z"})
+    assert killed(changes.apply, nth(2, "_linux_rename"))
+    write(tmp_path, {"new/mine": "", "z": "z", "old": None})
+    recovery.recover()
+    assert visible(tmp_path) == {"new/mine": b"", "z": b"z"}
+    assert b"1" in read(staging(tmp_path)).values()
+
+
+@pytest.mark.parametrize("when", [nth(2, "_linux_rename"), nth(0, "unlink")], ids=["old", "new"])
+async def test_recovery_needs_nothing_from_the_run(tmp_path, when):
+    assert killed((await changed(write(tmp_path, THREE), EDITED)).apply, when)
+    finished = visible(tmp_path) == EDITED
+    shutil.rmtree(runs_folder())
+    store.sweep(runs_folder())
+    recovery.recover()
+    assert read(tmp_path) == (EDITED if finished else THREE)
+    assert not journal.pending() and not runs_folder().exists()
+
+
+async def test_a_folder_that_has_moved_is_undone_when_it_is_next_used(tmp_path, caplog):
+    top = write(tmp_path / "top", THREE)
+    halfway((await changed(top, EDITED)).apply)
+    moved = top.rename(tmp_path / "moved")
+    for _ in range(2):
+        recovery.recover()
+    assert caplog.text.count("Cannot undo") == 1 and not top.exists()
+    copy = shutil.copytree(moved, tmp_path / "copy")
+    assert list(scan(copy).files) == ["a", "b", "c"]
+    assert visible(copy) != THREE
+    scan(moved)
+    assert read(moved) == THREE and not journal.pending()
+
+
+async def test_without_the_originals_applying_again_finishes_it(tmp_path, caplog):
+    changes = await changed(checkout(tmp_path, THREE), EDITED)
+    halfway(changes.apply)
+    assert git(tmp_path, "status", "--porcelain") == " M a\n M b\n"
+    git(tmp_path, "clean", "-fdx")
+    assert changes.apply() == ["c"]
+    assert read(tmp_path) == EDITED and "Cannot undo" in caplog.text
+    shutil.rmtree(runs_folder())
+    scan(tmp_path)
+    assert not journal.pending()
+
+
+@pytest.mark.parametrize("planted", [b"planted", Link("/etc/passwd"), Program(TEXT)])
+@pytest.mark.parametrize("name", ["0", "0.spare"])
+async def test_only_the_original_is_put_back(tmp_path, name, planted):
+    halfway((await changed(write(tmp_path, THREE), EDITED)).apply)
+    write(staging(tmp_path), {"0": None, name: planted, "paths": "0 'elsewhere'\n"})
+    recovery.recover()
+    assert visible(tmp_path) == THREE | {"a": EDITED["a"]}
+
+
+async def test_recovery_follows_no_link(tmp_path):
+    top = write(tmp_path / "top/sub", THREE).parent
+    changes = await changed(top, {f"sub/{name}": text for name, text in EDITED.items()})
+    for victim in (lambda: staging(top), lambda: top / "sub"):
+        halfway(changes.apply)
+        place = victim()
+        outside = place.rename(tmp_path / f"outside{place.name}")
+        place.symlink_to(outside)
+        before = read(outside)
+        recovery.recover()
+        assert read(outside) == before
+        write(top, {f"sub/{name}": text for name, text in THREE.items()})
+
+
+async def test_a_folder_without_a_journal_is_named_and_never_used(tmp_path, caplog):
+    """As the first release left one."""
+    changes = await changed(write(tmp_path, THREE), EDITED)
+    left = ".orchestrator-apply-0123abcd"
+    write(tmp_path, {"a": None, f"{left}/old-0": TEXT, f"{left}/paths": "old-0 'a'\n"})
+    before = read(checkout(tmp_path, {f"sub/{left}/old-0": ""}))
+    assert list(scan(tmp_path, include=["**"]).files) == ["b", "c"]
+    assert f"left {left}, which may have the only copy" in caplog.text
+    with pytest.raises(OrchestratorError, match=f"conflict in a. An interrupted apply left {left}"):
+        changes.apply()
+    assert read(tmp_path) == before
+
+
+@pytest.mark.parametrize(
+    ("damage", "why"),
+    [
+        (lambda text: "", "damaged. Delete"),
+        (lambda text: text[: len(text) // 2], "damaged. Delete"),
+        (lambda text: '{"version": 1}', "damaged. Delete"),
+        (lambda text: json.dumps(json.loads(text) | {"version": 2}), "Upgrade"),
+    ],
+)
+async def test_a_damaged_journal_is_an_error(tmp_path, cli, damage, why):
+    changes = await changed(write(tmp_path, THREE), EDITED)
+    halfway(changes.apply)
+    [file], before = journal.pending(), read(tmp_path)
+    file.write_text(damage(file.read_text()))
+    done = cli("runs")
+    assert done.returncode == 3 and str(file) in done.stderr and why in done.stderr
+    for action in (changes.apply, lambda: scan(tmp_path)):
+        with pytest.raises(SandboxError, match=why):
+            action()
+    assert read(tmp_path) == before
+    file.unlink()
+    changes.apply()
+    assert visible(tmp_path) == EDITED
+
+
+@pytest.mark.parametrize("text", ["", '{"version": 1, "fol', "{}", "[]", '{"version": 1}'])
+async def test_a_damaged_record_is_an_error(tmp_path, text):
+    changes = await changed(checkout(tmp_path, THREE), EDITED)
+    [run] = runs_folder().iterdir()
+    (run / "workspace/applied.json").write_text(text)
+    for action in (changes.apply, lambda: changes.apply(branch="fix"), lambda: changes.applied):
+        with pytest.raises(SandboxError, match=r"applied\.json"):
+            action()
+    assert read(tmp_path) == THREE and git(tmp_path, "branch") == "* main\n"
+
+
+async def test_what_cannot_be_undone_yet_stops_only_work_on_that_folder(tmp_path, caplog):
+    top = write(tmp_path / "top", THREE)
+    halfway((await changed(top, EDITED)).apply)
+
+    def read_only(name, _):
+        if name == "_linux_rename":
+            raise OSError(errno.EROFS, "Read-only file system")
+
+    with watched(read_only):
+        recovery.recover()
+        assert "is unfinished: Read-only file system" in caplog.text
+        assert list(scan(write(tmp_path / "other", {"a": ""})).files) == ["a"]
+        with pytest.raises(SandboxError, match="is unfinished"):
+            scan(top)
+    recovery.recover()
+    assert read(top) == THREE
+
+
+async def test_a_live_apply_is_left_alone_and_others_wait_for_it(tmp_path, caplog):
+    top = write(tmp_path / "sub", THREE)
+    first, second = await changed(top, EDITED), await changed(tmp_path, {"sub/c": TEXT + b"2\n"})
+    when, paused, waiting = nth(2, "_linux_rename"), threading.Event(), threading.Semaphore(0)
+    caplog.set_level("INFO", journal.log.name)
+    caplog.handler.addFilter(lambda record: "Waiting" in record.msg and waiting.release())
+
+    def pause(*step):
+        if when(*step):
+            paused.set()
+            assert waiting.acquire(timeout=60) and waiting.acquire(timeout=60)
+
+    with watched(pause), ThreadPoolExecutor() as threads:
+        applying = threads.submit(first.apply)
+        assert paused.wait(60)
+        recovery.recover()
+        assert visible(top) == EDITED | {"c": TEXT}
+        others = [threads.submit(second.apply), threads.submit(scan, top)]
+        for each in (applying, *others):
+            each.result()
+    assert read(top) == EDITED | {"c": EDITED["c"] + b"2\n"}
+
+
+async def test_a_branch_is_recorded_if_and_only_if_it_was_made(tmp_path, monkeypatch):
+    top, outcomes = checkout(tmp_path / "top", THREE), []
+    changes = await changed(top, EDITED)
+    monkeypatch.setattr("tempfile.tempdir", str(write(tmp_path / "scratch", {})))
+
+    def at(step):
+        """Until git writes objects, all is in a scratch folder, as is git's clearing up."""
+        begun, when = [], nth(step)
+
+        def is_step(name, arguments):
+            if name == "run_git" and "unpack-objects" in arguments[0]:
+                begun.append(name)
+            return begun and name in ("run_git", "replace", "fsync") and when(name, arguments)
+
+        return is_step
+
+    for step in itertools.count():
+        if not killed(lambda: changes.apply(branch="fix"), at(step)):
+            break
+        recovery.recover()
+        outcomes.append(bool(git(top, "branch", "--list", "fix")))
+        assert changes.applied == outcomes[-1] and not journal.pending()
+        if outcomes[-1]:
+            assert git(top, "show", "fix:c").encode() == EDITED["c"]
+            git(top, "branch", "-D", "fix")
+            next(runs_folder().glob("*/workspace/applied.json")).unlink()
+    assert set(outcomes) == {False, True} and read(top) == THREE
+    git(top, "fsck", "--full")
