@@ -123,6 +123,7 @@ def test_sigkill_at_each_step(case, unguarded):
     kill_at_each_step(case, signal.SIGKILL, unguarded)
 
 
+@pytest.mark.parametrize("unguarded", ["linux", "posix"], indirect=True)
 def test_a_kill_at_each_step_of_the_recovery(case, unguarded):
     def about_to_be_done(name, arguments):
         return name == "replace" and str(arguments[1]).endswith(".done")
@@ -139,6 +140,7 @@ def test_a_kill_at_each_step_of_the_recovery(case, unguarded):
 
 
 @pytest.mark.parametrize("fault", [OSError(errno.ENOSPC, "No space left"), KeyboardInterrupt()])
+@pytest.mark.parametrize("unguarded", ["linux", "posix"], indirect=True)
 def test_a_failure_at_each_step(case, fault, unguarded):
     for step in itertools.count():
         case.reset()
@@ -164,6 +166,20 @@ def test_a_failure_at_each_step(case, fault, unguarded):
         else:
             case.assert_whole()
     assert step > 40
+
+
+def test_a_folder_that_cannot_be_moved_is_replaced_all_the_same(case, monkeypatch):
+    """As in an overlay, where it belongs to the image."""
+    monkeypatch.setattr(swap, "_renameat2", None)
+
+    def overlay(name, arguments):
+        if name == "rename" and arguments[0] in ("folder", "x", "empty"):
+            raise OSError(errno.EXDEV, "Invalid cross-device link")
+
+    case.reset()
+    with watched(overlay):
+        case.changes.apply()
+    assert case.assert_whole()
 
 
 async def test_each_phase_is_on_the_disk_before_the_next_begins(tmp_path):
