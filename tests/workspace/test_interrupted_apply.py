@@ -1,6 +1,7 @@
 """However an apply ends, each path is old or new, and after the next command all of them are."""
 
 import errno
+import functools
 import itertools
 import json
 import os
@@ -16,7 +17,7 @@ import pytest
 
 from orchestrator.config.paths import home, runs_folder
 from orchestrator.errors import OrchestratorError, SandboxError
-from orchestrator.workspace import journal, recovery, store, swap
+from orchestrator.workspace import journal, merge, recovery, store, swap
 from orchestrator.workspace.changes import Changes
 from tests.workspace.interruptions import killed, nth, watched
 from tests.workspace.test_caveats import recorded
@@ -86,6 +87,9 @@ async def case(tmp_path, monkeypatch):
         write(box.inside, dict.fromkeys(["file", "folder", "gone"]))
         changes = await box.save(THEIRS)
     monkeypatch.setattr(os, "fsync", lambda _: None)  # only a power cut can tell
+    # Merged once, here: git's scratch folder would add steps that have nothing to do with the tree.
+    monkeypatch.setattr(merge, "merge", functools.cache(merge.merge))
+    changes.apply(to=write(top, OLD))
     return Case(top, changes, box.run_folder)
 
 
