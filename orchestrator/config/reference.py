@@ -9,13 +9,9 @@ from typing import Any, get_args, get_origin
 from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
-from orchestrator.config.base import GIB, KIB, MIB, parse_duration, parse_size
+from orchestrator.config.base import in_units
 from orchestrator.config.root import SandboxConfig
 
-_UNITS = {
-    parse_size: [("g", GIB), ("m", MIB), ("k", KIB)],
-    parse_duration: [("h", 3600), ("m", 60), ("s", 1)],
-}
 # For the settings that have no default to show.
 _EXAMPLES: dict[str, Any] = {
     "runtime": "runsc",
@@ -96,9 +92,4 @@ def _default(field: FieldInfo) -> str | None:
     value = None if field.is_required() else field.get_default(call_default_factory=True)
     if value is None:
         return None
-    for part in field.metadata:
-        parser: Any = getattr(part, "func", None)
-        for unit, factor in _UNITS.get(parser, ()):
-            if value % factor == 0:
-                return f'"{value // factor:g}{unit}"'
-    return json.dumps(value)
+    return json.dumps(in_units(value, field))

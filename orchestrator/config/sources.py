@@ -1,10 +1,12 @@
 """Reads settings from files and variables. Never from the current folder: it may be hostile."""
 
+import json
 import os
 import re
 import tomllib
 import unicodedata
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import reduce
 from pathlib import Path
 from typing import Any, TypeVar, get_origin
@@ -13,9 +15,11 @@ from pydantic import BaseModel, ValidationError
 
 from orchestrator.config.base import MIB
 from orchestrator.config.paths import user_config_file
+from orchestrator.config.spelling import items, nearest, warn
 from orchestrator.errors import ConfigError
 
 MAX_FILE_BYTES = 1 * MIB  # room for some 10,000 rules
+_PREFIX = "ORCHESTRATOR_"
 
 Model = TypeVar("Model", bound=BaseModel)
 Settings = dict[str, Any]
@@ -79,6 +83,8 @@ def _read(file: Path) -> Settings:
 
 def _look_alike(text: str, error: Exception) -> str:
     """Pasted text brings curly quotes and no-break spaces, which the eye takes for plain ones."""
+    if "Unescaped '\\'" in str(error):
+        return " Put text with backslashes in 'single quotes'."
     if place := re.search(r"line (\d+), column (\d+)", str(error)):
         character = text.split("\n")[int(place[1]) - 1][int(place[2]) - 1 :][:1]
         if not character.isascii():
@@ -86,22 +92,35 @@ def _look_alike(text: str, error: Exception) -> str:
     return ""
 
 
-def _variables(
-    model: type[BaseModel], section: tuple[str, ...] = ()
-) -> Iterator[tuple[str, Settings]]:
-    """`ORCHESTRATOR_LIMITS_MEMORY` sets `limits.memory`. A list is separated by commas."""
-    for key, field in model.model_fields.items():
-        keys = (*section, key)
-        name = "_".join(("ORCHESTRATOR", *keys)).upper()
-        if isinstance(field.default, BaseModel):
-            yield from _variables(type(field.default), keys)
-        elif text := os.environ.get(name):
-            value: Any = text
-            if get_origin(field.annotation) in (list, tuple):
-                value = [item.strip() for item in text.split(",") if item.strip()]
+def _variables(model: type[BaseModel]) -> Iterator[tuple[str, Settings]]:
+    """`ORCHESTRATOR_LIMITS_MEMORY` sets `limits.memory`."""
+    known = {"_".join(keys).upper(): (keys, is_list) for keys, is_list in _keys(model)}
+    for name in os.environ:
+        rest = name.removeprefix(_PREFIX)
+        if name != rest and rest not in known and (near := nearest(rest, known, 0.9)):
+            warn(f"The variable {name} sets nothing. Did you mean {_PREFIX}{near}?")
+    for name, (keys, is_list) in known.items():
+        if text := os.environ.get(_PREFIX + name):
+            value: Any = _list(text) if is_list else text
             for part in reversed(keys):
                 value = {part: value}
-            yield name, value
+            yield _PREFIX + name, value
+
+
+def _keys(model: type[BaseModel], *section: str) -> Iterator[tuple[tuple[str, ...], bool]]:
+    for key, field in model.model_fields.items():
+        if isinstance(field.default, BaseModel):
+            yield from _keys(type(field.default), *section, key)
+        else:
+            yield (*section, key), get_origin(field.annotation) in (list, tuple)
+
+
+def _list(text: str) -> object:
+    """A JSON array, or items with commas between them."""
+    with suppress(ValueError):
+        if re.match(r'\s*\[\s*["{]', text):
+            return json.loads(text)
+    return items(text)
 
 
 def _merge(weaker: Settings, stronger: Settings) -> Settings:
