@@ -1,18 +1,20 @@
 """The `[gateway]` section: where model requests go, with what credential, and which may."""
 
 import re
-from typing import Literal
+from typing import Annotated, Literal
 
 from pydantic import Field, field_validator
 
-from orchestrator.config.base import Section, Size
+from orchestrator.config.base import Names, Section, Size
 from orchestrator.config.credential import CredentialSource
+from orchestrator.config.spelling import glob_for_regex, nearest, warn
 
 _HEADER_NAME = re.compile(r"[a-z0-9!#$%&'*+.^_`|~-]+")
 # They say where a request goes, or how it and its reply are framed.
 _RESERVED_HEADER = re.compile(
     r"host|connection|expect|upgrade|content-(length|type)|(accept|content|transfer)-encoding"
 )
+_FAMILIES = ("fable", "haiku", "opus", "sonnet")
 
 
 def checked_header(name: str, value: str) -> tuple[str, str]:
@@ -25,6 +27,22 @@ def checked_header(name: str, value: str) -> tuple[str, str]:
     if not (value.isascii() and value.isprintable()):
         raise ValueError("a header's value must be one line of ASCII")
     return name, value
+
+
+def _models_meant(pattern: str) -> list[str]:
+    """Claude Code sends a model's id: in lower case, with no alias and with no [1m] after it."""
+    if pattern.startswith("!"):
+        raise ValueError(f"{pattern!r} excepts nothing; list the models that may be used")
+    plain = pattern.lower().removesuffix("[1m]")
+    if plain in _FAMILIES:
+        return [pattern, f"claude-{plain}-*"]
+    mended = re.sub(r"(?<=\d)\.(?=\d)| ", "-", glob_for_regex(plain) or plain.replace(".*", "*"))
+    words = re.match(r"(claude-)?([a-z]+)(.*)", mended)
+    if words and (family := nearest(words[2], _FAMILIES, 0.75)):
+        mended = f"claude-{family}{words[3] or '-*'}"
+    if mended != plain and mended.startswith("claude"):
+        warn(f"gateway.models has {pattern!r}, unlike Anthropic's ids. Did you mean {mended!r}?")
+    return [pattern, plain] if plain.startswith("claude-") else [pattern]
 
 
 class ModelCredential(CredentialSource):
@@ -44,12 +62,17 @@ class GatewaySettings(Section):
     headers: dict[str, str] = Field(default_factory=dict)
     """Headers for every request, such as anthropic-workspace-id. Put secret ones in the host's
     ANTHROPIC_CUSTOM_HEADERS."""
-    models: tuple[str, ...] = ("*",)
-    """The models that may be used, as patterns such as "claude-sonnet-*". Empty: none."""
-    allow: tuple[str, ...] = ()
+    models: Annotated[tuple[str, ...], Names] = ("*",)
+    """The models that may be used, as patterns such as "claude-sonnet-*" or "opus". Empty: none."""
+    allow: Annotated[tuple[str, ...], Names] = ()
     """Features of the API to let through, such as "web_search". A warning gives the name."""
     request_size: Size = 32_000_000
     """One model request. The default is the most that Anthropic accepts."""
+
+    @field_validator("models")
+    @classmethod
+    def _as_sent(cls, models: tuple[str, ...]) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(each for model in models for each in _models_meant(model)))
 
     @field_validator("headers")
     @classmethod

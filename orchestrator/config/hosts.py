@@ -84,6 +84,15 @@ def in_no_proxy(no_proxy: str, host: str, port: int) -> bool:
     return False
 
 
+def host_in(text: str) -> str | None:
+    """The host pattern that a URL, `domain:HOST`, `.DOMAIN` or a regular expression comes to."""
+    host = re.sub(r"^\^?(?:\w+://|domain\s*:\s*)*(?:[^/@]*@)?|[/$].*|\\|:\*$", "", text)
+    host = re.sub(r"^(?:\.\*|\*+|(?=\.))\.?", "*.", host)
+    with suppress(ValueError):
+        return str(HostPattern.parse(host if host.isascii() else host.encode("idna").decode()))
+    return None
+
+
 def _split(authority: str) -> tuple[str, int | None]:
     found = _AUTHORITY.fullmatch(authority)
     if not found:

@@ -6,16 +6,25 @@ from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
-from orchestrator.config.base import Section
+from orchestrator.config.base import Names, OneOrMore, Section
 from orchestrator.config.credential import CredentialSource
-from orchestrator.config.hosts import HostPattern, address_of, canonical_host
+from orchestrator.config.hosts import HostPattern, address_of, canonical_host, host_in
+from orchestrator.config.spelling import tidy
 
 # Headers that say where a request goes or how it is framed, which the proxy sets itself.
 _RESERVED_HEADERS = {"host", "content-length", "transfer-encoding", "connection", "accept-encoding"}
 
 
+def _host(text: str) -> str:
+    try:
+        return str(HostPattern.parse(tidy(text)))
+    except ValueError as error:
+        meant = None if address_of(text.partition("/")[0]) else host_in(tidy(text))
+        raise ValueError(f"{error}; did you mean {meant!r}?" if meant else str(error)) from None
+
+
 def _name(text: str) -> str:
-    if address_of(name := canonical_host(text)):
+    if address_of(name := canonical_host(tidy(text))):
         raise ValueError("the key is a host name and the value is its address")
     return name
 
@@ -45,7 +54,7 @@ def _template(text: str) -> str:
     return text.strip()
 
 
-Host = Annotated[str, AfterValidator(lambda text: str(HostPattern.parse(text)))]
+Host = Annotated[str, AfterValidator(_host)]
 Name = Annotated[str, AfterValidator(_name)]
 IpAddress = Annotated[str, AfterValidator(lambda text: str(ip_address(text)))]
 IpNetwork = Annotated[str, AfterValidator(lambda text: str(ip_network(text)))]
@@ -79,9 +88,9 @@ class NetworkRule(Section):
 
     host: Host
     """The host, written as in `allow`. It need not be listed there too."""
-    methods: tuple[Method, ...] | None = Field(default=None, min_length=1)
+    methods: Annotated[tuple[Method, ...], Field(min_length=1), Names] | None = None
     """The methods allowed. Unset: all."""
-    paths: tuple[PathPattern, ...] | None = Field(default=None, min_length=1)
+    paths: Annotated[tuple[PathPattern, ...], Field(min_length=1), OneOrMore] | None = None
     """The paths allowed; `*` is any text, slashes too. After a `?`, the exact query. Unset: all."""
     credential: HostCredential | None = None
     """A secret to add to the requests that this rule allows."""
@@ -100,11 +109,11 @@ class Network(Section):
 
     mode: Literal["none", "proxy"] = "none"
     """With "none", only the model gateway. With "proxy", also what `allow` and `rules` name."""
-    allow: tuple[Host, ...] = ()
+    allow: Annotated[tuple[Host, ...], Names] = ()
     """`HOST`, `*.DOMAIN` or `*`, each with `:PORT` or else on 80 and 443. Empty: nothing."""
     rules: tuple[NetworkRule, ...] = ()
     """Hosts that are limited by method or path, or get a credential. The first match applies."""
-    allow_private: tuple[IpNetwork, ...] = ()
+    allow_private: Annotated[tuple[IpNetwork, ...], Names] = ()
     """Non-public addresses or ranges, such as "10.20.0.0/16", that allowed names may resolve to."""
     addresses: dict[Name, IpAddress] = Field(default_factory=dict)
     """Fixed addresses, public or not, to use for these names in place of DNS. It allows no name."""

@@ -21,8 +21,10 @@ from orchestrator.config.hosts import (
     patterns_for,
 )
 from orchestrator.config.network import Network, NetworkRule
+from orchestrator.config.spelling import warn
 from orchestrator.egress.proxy import paths
 from orchestrator.egress.proxy.addresses import non_public_kind
+from orchestrator.egress.proxy.doubts import doubts
 from orchestrator.egress.proxy.refusal import NO_MEND, NotListed, Refusal
 from orchestrator.egress.proxy.request import Request
 
@@ -54,6 +56,8 @@ class Access:
         self._off = network.mode != "proxy"
         if self._off:
             return
+        for doubt in doubts(network):
+            warn(doubt)
         for text in network.allow:
             pattern = HostPattern.parse(text)
             self._allow |= {(pattern.host, port): text for port in pattern.ports}
