@@ -54,14 +54,14 @@ def check(
 
     \b
     orchestrator policy check Bash command="git push origin main"
+    orchestrator policy check "Read(.env)"
     """
     import asyncio
 
     from orchestrator.policy.rules import Rules
-    from orchestrator.policy.verdict import ToolCall
 
     principal = principal.model_copy(update={"attributes": _pairs(attributes)})
-    call = ToolCall(tool, _object(whole) | _pairs(arguments))
+    call = _call(tool, _object(whole) | _pairs(arguments))
     verdict = asyncio.run(_decide(config, principal, call))
     matches = list(Rules(config.policy, principal).matches(call))
     if as_json:
@@ -77,6 +77,26 @@ def check(
                 output.result(f"  {match.by} {role}: {json.dumps(shown, ensure_ascii=False)}")
     if verdict.decision == "deny":
         sys.exit(Status.FAILED.exit_code)
+
+
+def _call(tool: str, arguments: dict[str, Any]) -> ToolCall:
+    """The call as Claude Code would make it: a verdict on any other spelling would mislead."""
+    from orchestrator.config.spelling import warn
+    from orchestrator.config.tools import argument_of, entries
+    from orchestrator.policy.doubts import of_argument, of_tool
+    from orchestrator.policy.verdict import ToolCall
+
+    try:
+        (name, subject, value), *others = entries(tool)
+    except ValueError as error:
+        raise ConfigError(f"{error}.") from None
+    if others:
+        raise ConfigError(f"{tool!r} names several tools. Try one call at a time.")
+    given = {subject: f"https://{value}/" if subject == "url" else value} if subject else {}
+    given |= {argument_of(name, key): each for key, each in arguments.items()}
+    for doubt in filter(None, [of_tool(name), *(of_argument(name, key) for key in given)]):
+        warn(f"The call: {doubt}")
+    return ToolCall(name, given)
 
 
 async def _decide(config: SandboxConfig, principal: Principal, call: ToolCall) -> Verdict:

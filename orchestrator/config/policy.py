@@ -3,9 +3,17 @@
 from typing import Annotated, Literal, Self
 from urllib.parse import urlsplit
 
-from pydantic import BeforeValidator, Field, SecretStr, field_validator, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    SecretStr,
+    field_validator,
+    model_validator,
+)
 
-from orchestrator.config.base import MIB, Duration, Section, Size
+from orchestrator.config.base import MIB, Duration, Names, OneOrMore, Section, Size
+from orchestrator.config.tools import Entry, entries
 
 Decision = Literal["allow", "deny", "ask"]
 
@@ -23,6 +31,12 @@ Patterns = Annotated[
 """One glob pattern, or a list of which any may match."""
 
 
+def _readable(tools: tuple[str, ...]) -> tuple[str, ...]:
+    for text in tools:
+        entries(text)
+    return tools
+
+
 class PrincipalPattern(Section):
     """Whom a rule is for. Every part that is given must match."""
 
@@ -37,8 +51,8 @@ class PrincipalPattern(Section):
 class Rule(Section):
     """One rule. Of those that match a call, deny beats ask and ask beats allow."""
 
-    tool: Patterns
-    """The tool's name, such as "Bash" or "mcp__crm__*"."""
+    tool: Annotated[Patterns, AfterValidator(_readable)]
+    """A tool, such as "Bash" or "mcp__crm__*", or a Claude Code rule such as "Bash(git push *)"."""
     match: dict[str, Patterns] = Field(default_factory=dict)
     """Patterns for the call's arguments, by name. All must match."""
     principal: PrincipalPattern | None = None
@@ -47,6 +61,14 @@ class Rule(Section):
     """What happens to a call that matches."""
     reason: str | None = None
     """Told to the agent, and to the person who is asked, and written to the audit trail."""
+
+    @property
+    def entries(self) -> list[Entry]:
+        return [entry for text in self.tool for entry in entries(text)]
+
+    @property
+    def restricts(self) -> bool:
+        return self.decision != "allow"
 
 
 class ServiceAuth(Section):
@@ -63,11 +85,11 @@ class ServiceAuth(Section):
 class Redaction(Section):
     """What is taken out of tool results and kept out of the records."""
 
-    env: tuple[str, ...] = ()
+    env: Annotated[tuple[str, ...], Names] = ()
     """Variables of the host whose values are secret. One that is unset is an error."""
-    values: tuple[SecretStr, ...] = ()
+    values: Annotated[tuple[SecretStr, ...], OneOrMore] = ()
     """Secret values, for programs that fetch them. In a file, prefer `env`."""
-    patterns: tuple[str, ...] = ()
+    patterns: Annotated[tuple[str, ...], OneOrMore] = ()
     """Regular expressions in RE2 syntax, which has no look-around and no back-references."""
 
     @field_validator("patterns")
@@ -82,7 +104,9 @@ class Redaction(Section):
                 matches_nothing = re2.fullmatch(pattern, "", options)
             except re2.error as error:
                 fault = error.args[0].decode(errors="replace").partition(":")[0]
-                raise ValueError(f"pattern {number} is not valid RE2 syntax: {fault}") from None
+                glob = "; it is no glob, so write \\S+ in place of *" * pattern.startswith("*")
+                message = f"pattern {number} is not valid RE2 syntax: {fault}{glob}"
+                raise ValueError(message) from None
             if matches_nothing:
                 raise ValueError(f"pattern {number} matches empty text; write + in place of *")
         return patterns

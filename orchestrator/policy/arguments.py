@@ -10,14 +10,19 @@ import itertools
 import json
 import posixpath
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Self
 
+from orchestrator.policy import shell
 from orchestrator.wire.layout import HOME, WORKSPACE
 
 PATH_ARGUMENTS = frozenset({"file_path", "notebook_path", "path"})
 MAX_SCANNED = 2**25  # characters of one argument, over all patterns: about half a second
+_COST_OF_A_TRY = 32  # in characters, so that a flood of short commands counts too
+_COST_OF_A_PATH = 512
+COST_OF_SPLITTING = 64  # for each character of a line of shell
 
 Globs = tuple[tuple[str, str], ...]
 """Patterns, each with a clue: plain text that is in every value that it matches."""
@@ -27,7 +32,7 @@ class TooMuchWork(Exception):
     """The argument is both long and close to matching many patterns."""
 
 
-@dataclass(slots=True)
+@dataclass
 class Argument:
     """A value, prepared once for all the rules that look at it."""
 
@@ -39,6 +44,8 @@ class Argument:
     """Text of several lines, each one trimmed and with a newline on both sides."""
     untrimmed: "Argument | None" = None
     """A path with the spaces around it. Claude Code trims them, and a host tool may not."""
+    shell_in: str | None = None
+    """For a line of shell, the folder that it starts in."""
     scanned: int = 0
 
     @classmethod
@@ -69,8 +76,8 @@ class Argument:
         if self.text is None:
             return True
         for pattern, clue in globs:
-            if clue in self.readings[0] and (
-                any(self._match(reading, pattern) for reading in self.readings)
+            if clue in self._all_text and (
+                any(self._match(reading, pattern) for reading in (*self.readings, *self._commands))
                 or (self.lines and self._match(self.lines, f"*\n{pattern}\n*"))
             ):
                 return True
@@ -84,14 +91,73 @@ class Argument:
             return any(pattern == text for pattern, _ in globs)
         return any(clue in text and self._match(text, pattern) for pattern, clue in globs)
 
+    def may_run(self, globs: Globs) -> bool:
+        """Whether a line of shell matches, or a command in it does. A mere line is none."""
+        return self.text is None or any(
+            self._match(command, pattern)
+            for pattern, clue in globs
+            if clue in self._all_text
+            for command in (self.readings[1], *self._commands)
+        )
+
+    @functools.cached_property
+    def chain(self) -> list[str]:
+        """The commands of a line of shell, if they are beyond doubt."""
+        return list(dict.fromkeys(shell.certain(self._to_split())))
+
+    def fits(self, command: str, globs: Globs) -> bool:
+        return any(self._match(command, pattern) for pattern, _ in globs)
+
+    def is_path_in(self, search: Callable[[bytes], object], restricts: bool) -> bool:
+        """Whether an expression for paths from the root finds this one."""
+        if self.text is None:
+            return restricts
+        paths = [self, self.untrimmed or self]
+        texts = {each.readings[0 if restricts else 1] for each in paths}
+        self._charge(self.text)
+        found = (search(text[1:].encode(errors="replace")) for text in texts)
+        return any(found) if restricts else all(found)
+
+    def may_open(self, path_test: Callable[["Argument"], bool], writing: bool) -> bool:
+        """Whether a line of shell plainly names such a path: to write to it, or else at all."""
+        for path, written in self._files:
+            self._charge(path.readings[0], _COST_OF_A_PATH)
+            if (written or not writing) and path_test(path):
+                return True
+        return False
+
+    @functools.cached_property
+    def _files(self) -> list[tuple["Argument", bool]]:
+        cwd = self.shell_in or WORKSPACE
+        named = shell.files(self._to_split())
+        self._charge("", len(named) * (len(cwd) + _COST_OF_A_PATH))
+        return [(self._of_path(path, cwd), written) for path, written in named]
+
+    @functools.cached_property
+    def _commands(self) -> list[str]:
+        return [] if self.shell_in is None else shell.possible(self._to_split())
+
+    @functools.cached_property
+    def _all_text(self) -> str:
+        """Where clues are looked for."""
+        whole = self.readings[0]
+        start = whole[:4096]  # most commands are in it as they are
+        return "\n".join([whole, *(each for each in self._commands if each not in start)])
+
+    def _to_split(self) -> str:
+        self._charge("", len(self.text or "") * COST_OF_SPLITTING)
+        return self.text or ""
+
     def _match(self, text: str, pattern: str) -> bool:
-        self.scanned += len(text)
-        if self.scanned > MAX_SCANNED:
-            raise TooMuchWork
+        self._charge(text)
         return fnmatchcase(text, pattern)
 
+    def _charge(self, text: str, cost: int = _COST_OF_A_TRY) -> None:
+        self.scanned += len(text) + cost
+        if self.scanned > MAX_SCANNED:
+            raise TooMuchWork
 
-@functools.lru_cache(maxsize=2**15)
+
 def prepare(name: str, patterns: tuple[str, ...]) -> Globs:
     """Looking for a clue is far quicker than matching, and most rules get no further."""
     if name in PATH_ARGUMENTS:

@@ -7,6 +7,8 @@ import asyncio
 import logging
 
 from orchestrator.config.policy import PolicySettings
+from orchestrator.config.spelling import warn
+from orchestrator.policy.doubts import doubts
 from orchestrator.policy.principal import Principal
 from orchestrator.policy.rules import Rules
 from orchestrator.policy.verdict import ToolCall, Verdict
@@ -21,6 +23,8 @@ class Policy:
     """The policy of one run. Raises ConfigError if the decision service's secret is not set."""
 
     def __init__(self, settings: PolicySettings, principal: Principal) -> None:
+        for doubt in doubts(settings, principal):
+            warn(doubt)
         self._rules = Rules(settings, principal)
         self._one_thread = asyncio.Lock()  # a run that sends huge calls delays only itself
         self._service = None

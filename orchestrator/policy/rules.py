@@ -3,16 +3,21 @@
 import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
-from fnmatch import fnmatchcase
+from itertools import islice
 
-from orchestrator.config.policy import PolicySettings, PrincipalPattern, Rule
-from orchestrator.policy.arguments import Argument, Globs, TooMuchWork, prepare, spell
+from orchestrator.config.policy import PolicySettings, Rule
+from orchestrator.config.spelling import fold
+from orchestrator.config.tools import ARGUMENTS, SUBJECTS
+from orchestrator.policy import scope
+from orchestrator.policy.arguments import COST_OF_SPLITTING, Argument, TooMuchWork
+from orchestrator.policy.conditions import command_globs
 from orchestrator.policy.principal import Principal
 from orchestrator.policy.verdict import STRICTEST_FIRST, ToolCall, Verdict
 from orchestrator.wire.layout import WORKSPACE
 
 MAX_TOOL_NAME = 256  # the model API allows 128 characters
 MAX_CWD = 4096  # Linux's PATH_MAX
+_MAX_KEYS = 256  # of one call, in which another spelling of an argument is looked for
 
 _PHRASES = {"allow": "allows this call", "deny": "denies this call", "ask": "asks for approval"}
 
@@ -21,17 +26,20 @@ _PHRASES = {"allow": "allows this call", "deny": "denies this call", "ask": "ask
 class _ToolRules:
     """The rules for one tool, strictest first, and the arguments that they look at."""
 
-    rules: list[tuple[Verdict, list[tuple[str, Globs]]]]
+    rules: list[tuple[Verdict, scope.Conditions]]
+    """A rule is here once for each of its entries that names the tool."""
     arguments: frozenset[str]
 
-    def matching(self, given: dict[str, Argument]) -> Iterator[Verdict]:
-        for verdict, match in self.rules:
-            test = Argument.must_match if verdict.decision == "allow" else Argument.may_match
-            for name, globs in match:
-                if name not in given or not test(given[name], globs):
+    def matching(self, given: dict[str, Argument], alike: dict[str, Argument]) -> Iterator[Verdict]:
+        last = None
+        for verdict, conditions in self.rules:
+            arguments = given if verdict.decision == "allow" else alike
+            for name, test in conditions:
+                if name not in arguments or not test(arguments[name]):
                     break
             else:
-                yield verdict
+                if verdict is not last:
+                    yield (last := verdict)
 
 
 class Rules:
@@ -59,16 +67,21 @@ class Rules:
         if len(cwd) > MAX_CWD:
             yield Verdict("deny", "The working folder's path is too long.", "limit")
             return
-        given = {}
-        for name in selected.arguments & call.input.keys():
-            value = call.input[name]
+        alike = {}
+        for name, key in _keys(selected.arguments, call).items():
+            value = call.input[key]
             if isinstance(value, str) and len(value) > self._settings.max_argument:
                 reason = f"The argument {name!r} is longer than policy.max_argument."
                 yield Verdict("deny", reason, "limit")
                 return
-            given[name] = Argument.read(name, value, cwd)
+            alike[name] = Argument.read(name, value, cwd)
+            if name == "command" == SUBJECTS.get(call.tool):
+                alike[name].shell_in = cwd
+        given = {name: argument for name, argument in alike.items() if name in call.input}
+        if call.tool == "Agent":
+            alike.setdefault("subagent_type", Argument.read("", "general-purpose", cwd))
         try:
-            yield from selected.matching(given)
+            yield from selected.matching(given, alike)
         except TooMuchWork:
             yield Verdict("deny", "An argument is too long to match against these rules.", "limit")
 
@@ -77,15 +90,29 @@ class Rules:
         if not _is_tool_name(call.tool):
             return 0
         selected = self._for_tool(call.tool)
-        values = [call.cwd, *map(call.input.get, selected.arguments)]
-        return len(selected.rules) * sum(len(value) for value in values if isinstance(value, str))
+        values = [call.cwd, *map(call.input.get, _keys(selected.arguments, call).values())]
+        passes = len(selected.rules) + COST_OF_SPLITTING * ("command" in selected.arguments)
+        return passes * sum(len(value) for value in values if isinstance(value, str))
 
     def _select(self, tool: str) -> _ToolRules:
-        tool_matches = functools.cache(functools.partial(_has, tool))
-        rules = [
-            (_verdict(number, rule), _match(rule))
+        covers = functools.cache(functools.partial(scope.covers, tool))
+        chosen = [
+            (verdict, rule, entry)
             for number, rule in enumerate(self._settings.rules, 1)
-            if tool_matches(rule.tool) and _is_for(rule.principal, self._principal)
+            if (named := [entry for entry in rule.entries if covers(entry, rule.decision)])
+            and scope.is_for(rule.principal, self._principal, rule.restricts)
+            for verdict in [_verdict(number, rule)]
+            for entry in named
+        ]
+        allowed = tuple(
+            glob
+            for _, rule, entry in chosen
+            if scope.allows_commands(rule, entry) and not rule.match
+            for glob in command_globs(entry.pattern, False)
+        )
+        rules = [
+            (verdict, scope.conditions(tool, rule, entry, allowed))
+            for verdict, rule, entry in chosen
         ]
         rules.sort(key=lambda rule: STRICTEST_FIRST.index(rule[0].decision))
         return _ToolRules(rules, frozenset(name for _, match in rules for name, _ in match))
@@ -100,19 +127,10 @@ def _verdict(number: int, rule: Rule) -> Verdict:
     return Verdict(rule.decision, reason, f"rule {number}")
 
 
-def _match(rule: Rule) -> list[tuple[str, Globs]]:
-    return [(name, prepare(name, patterns)) for name, patterns in rule.match.items()]
-
-
-def _is_for(wanted: PrincipalPattern | None, principal: Principal) -> bool:
-    return wanted is None or (
-        (wanted.user is None or _has(principal.user, wanted.user))
-        and (wanted.tenant is None or _has(principal.tenant, wanted.tenant))
-        and all(_has(principal.attributes.get(k), v) for k, v in wanted.attributes.items())
-    )
-
-
-def _has(value: object, patterns: tuple[str, ...]) -> bool:
-    """Whether a value matches. A list, such as a user's groups, does if any of its items does."""
-    texts = map(spell, value if isinstance(value, list) else [value])
-    return any(text is not None and fnmatchcase(text, p) for text in texts for p in patterns)
+def _keys(names: frozenset[str], call: ToolCall) -> dict[str, str]:
+    """Where each argument is in the call. An MCP tool may spell it another way than the rule."""
+    keys = {name: name for name in names & call.input.keys()}
+    if len(keys) < len(names) and call.tool not in ARGUMENTS:
+        by_fold = {fold(key[:MAX_TOOL_NAME]): key for key in islice(call.input, _MAX_KEYS)}
+        keys = {name: by_fold[fold(name)] for name in names if fold(name) in by_fold} | keys
+    return keys
