@@ -4,12 +4,16 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, Field
 
-from orchestrator.config.base import GIB, Duration, Section, Size
+from orchestrator.config.base import GIB, Duration, OneOrMore, Section, Size
 
 
 def _inside_workspace(pattern: str) -> str:
     pattern = pattern.removeprefix("./")
-    if not pattern.strip("/.") or pattern.startswith("!") or ".." in pattern.split("/"):
+    if pattern.startswith("!"):
+        raise ValueError(
+            f"{pattern!r} is an exception, and these lists have none; narrow the others"
+        )
+    if not pattern.strip("/.") or ".." in pattern.split("/"):
         raise ValueError(f'{pattern!r} names nothing in the workspace; write it like "dist/*.whl"')
     return pattern
 
@@ -24,13 +28,13 @@ class WorkspaceSettings(Section):
     storage: Literal["memory", "disk"] = "memory"
     """Where /workspace is kept. "disk" is a volume, for projects too large for memory; on Docker,
     limits.disk then bounds each file but not their sum."""
-    include: tuple[Glob, ...] = ()
+    include: Annotated[tuple[Glob, ...], OneOrMore] = ()
     """Globs of ignored files and secrets that go in all the same, such as ".env.test"."""
-    exclude: tuple[Glob, ...] = ()
+    exclude: Annotated[tuple[Glob, ...], OneOrMore] = ()
     """Globs of files that stay out even if git tracks them. Stronger than `include`."""
     history: bool = False
     """Give the sandbox the commits that lead to HEAD. Old commits can hold secrets."""
-    artifacts: tuple[Glob, ...] = ()
+    artifacts: Annotated[tuple[Glob, ...], OneOrMore] = ()
     """Globs of outputs to copy to the run's folder even if ignored, such as "dist/*.whl"."""
     save_every: Duration = 60
     """How often the changes are saved on the host during a long turn."""

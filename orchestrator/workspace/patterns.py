@@ -6,6 +6,7 @@ entry and not what lies below it: whoever walks the tree carries a folder's fate
 
 import functools
 import os
+import re
 from collections.abc import Iterable
 from contextlib import suppress
 from typing import cast
@@ -13,7 +14,9 @@ from typing import cast
 import re2
 from pathspec.patterns.gitignore.spec import GitIgnoreSpecPattern
 
+from orchestrator.config.spelling import path_readings
 from orchestrator.errors import LimitError
+from orchestrator.wire.layout import WORKSPACE
 
 _AND_ALL_BELOW = "(?:(?P<ps_d>/)|$)"  # how pathspec ends an expression
 
@@ -74,11 +77,17 @@ def stay_compiled(texts: list[bytes]) -> bool:
     return long <= _KEPT_LONG and len(set(texts)) - long <= _KEPT_SHORT
 
 
+def readings(glob: str) -> list[str]:
+    """What a glob from the configuration plainly stands for."""
+    return [re.sub(rf"^\./|^{WORKSPACE}(?=/.)", "", each) for each in path_readings(glob)]
+
+
 class Globs:
     """Patterns from the configuration, which all start at the top of the workspace."""
 
     def __init__(self, globs: Iterable[str]) -> None:
-        whole = [b"/" + os.fsencode(glob).lstrip(b"/") for glob in globs]
+        meant = dict.fromkeys(each for glob in globs for each in (glob, *readings(glob)))
+        whole = [b"/" + os.fsencode(glob).lstrip(b"/") for glob in meant]
         parts = [glob.rstrip(b"/").split(b"/") for glob in whole]
         leading = [
             b"/".join(names[:end])
