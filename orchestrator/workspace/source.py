@@ -17,7 +17,7 @@ from orchestrator.config.paths import home
 from orchestrator.config.workspace import WorkspaceSettings
 from orchestrator.errors import ConfigError
 from orchestrator.text import one_line
-from orchestrator.workspace import packs, store, withholding
+from orchestrator.workspace import near_misses, packs, store, withholding
 from orchestrator.workspace.baseline import Baseline
 from orchestrator.workspace.history import pack_history
 from orchestrator.workspace.listing import some
@@ -56,6 +56,7 @@ class Source:
         folder = Path(os.path.realpath(folder))
         with open_folder(folder) as root, store.storing():
             chosen = select(root, folder, _without_home(config.workspace, folder))
+            near_misses.settle(chosen, config.workspace)
             claim = store.Claim()
             with claim.released_on_failure():
                 files = read_files(root, chosen, claim, config.workspace)
