@@ -15,7 +15,7 @@ from orchestrator.workspace.git import Scratch, as_variables, fields, terminated
 from orchestrator.workspace.git_settings import GitSettings
 from orchestrator.workspace.nofollow import Root, open_folder
 from orchestrator.workspace.repository import Repository
-from orchestrator.workspace.transaction import Transaction
+from orchestrator.workspace.transaction import fill
 from orchestrator.workspace.tree import FILE, folders_above, join
 
 ATTRIBUTES, IGNORES = ".gitattributes", ".gitignore"
@@ -51,10 +51,8 @@ def rule_files(top: Path, paths: Iterable[str], *names: str) -> dict[str, tuple[
 def working_tree(git: Scratch, files: Files) -> Iterator[None]:
     """Within the block, git has these files as its working tree."""
     with tempfile.TemporaryDirectory(dir=git.folder) as folder:
-        with Root(Path(folder)) as root, Transaction(root) as transaction:
-            for path, (mode, content) in files.items():
-                transaction.stage(path, mode, content, None)
-            transaction.put_in_place()
+        with Root(Path(folder)) as root:
+            fill(root, files)
         git.variables["GIT_WORK_TREE"] = folder
         try:
             yield

@@ -12,9 +12,9 @@ import logging
 import os
 import shutil
 import stat
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from typing import NamedTuple
 
 from orchestrator.workspace.journal import Journal, Phase, Step
@@ -108,23 +108,13 @@ def tidy(root: Root, journal: Journal) -> bool:
     return True
 
 
-class Transaction(ExitStack):
-    """Fills an empty scratch folder, where there is nothing to undo."""
-
-    def __init__(self, root: Root) -> None:
-        super().__init__()
-        self._root = root
-        self._files: dict[str, Content] = {}
-
-    def stage(self, path: str, mode: int, content: Iterable[bytes], like: None) -> None:
-        self._files[path] = Content(mode, "", content)
-
-    def put_in_place(self) -> None:
-        for path in sorted(folders_above(self._files)):
-            with suppress(FileExistsError):  # under another case
-                _make(*self._root.locate(path), FOLDER)
-        for path, content in self._files.items():
-            _make(*self._root.locate(path), content)
+def fill(root: Root, files: Mapping[str, tuple[int, Iterable[bytes]]]) -> None:
+    """Put each mode and content in an empty scratch folder, where there is nothing to undo."""
+    for path in sorted(folders_above(files)):
+        with suppress(FileExistsError):  # under another case
+            _make(*root.locate(path), FOLDER)
+    for path, (mode, pieces) in files.items():
+        _make(*root.locate(path), Content(mode, "", pieces))
 
 
 def _slots(journal: Journal) -> Iterator[tuple[str, Step]]:
