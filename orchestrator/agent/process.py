@@ -8,6 +8,7 @@ from contextlib import suppress
 
 import anyio
 
+from orchestrator.agent import api_errors
 from orchestrator.agent.messages import Json
 from orchestrator.errors import LimitError, OrchestratorError
 from orchestrator.wire.process import Process
@@ -33,8 +34,16 @@ class AgentExited(OrchestratorError):
 
 
 class AgentProcess:
-    def __init__(self, process: Process, max_message: int, on_stderr: StderrCallback) -> None:
+    def __init__(
+        self,
+        process: Process,
+        max_message: int,
+        on_stderr: StderrCallback,
+        reword: Callable[[str], str] = str,
+    ) -> None:
+        """`reword` is given the text of each report that a model request has failed for good."""
         self.process = process
+        self._reword = reword
         self._max_message = max_message
         self._on_stderr = on_stderr
         self._tail = b""
@@ -59,7 +68,7 @@ class AgentProcess:
                 for number, piece in enumerate(data.split(b"\n")):
                     if number:
                         if line.startswith(b"{"):  # the SDK too skips stray lines of text
-                            yield _parse(line), weight(line)
+                            yield self._parse(line), weight(line)
                         line = bytearray()
                     line += piece
                     if len(line) > self._max_message:
@@ -97,9 +106,11 @@ class AgentProcess:
             except Exception:
                 log.debug("The stderr callback raised.", exc_info=True)
 
-
-def _parse(line: bytearray) -> Json:
-    try:
-        return parse_object(line)
-    except ValueError as error:
-        raise OrchestratorError(f"The agent sent a message that cannot be read: {error}.") from None
+    def _parse(self, line: bytearray) -> Json:
+        try:
+            message = parse_object(line)
+        except ValueError as error:
+            reason = f"The agent sent a message that cannot be read: {error}."
+            raise OrchestratorError(reason) from None
+        api_errors.reword(message, self._reword)
+        return message

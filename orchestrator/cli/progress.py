@@ -81,8 +81,10 @@ class Progress:
             note(one_line(f"  denied {what}: {data.get('reason')}", 2 * _WIDTH), "yellow")
 
     def on_message(self, message: "Message") -> None:
-        from claude_agent_sdk import AssistantMessage, ToolUseBlock
+        from claude_agent_sdk import AssistantMessage, SystemMessage, ToolUseBlock
 
+        if isinstance(message, SystemMessage) and message.subtype == "api_retry":
+            _note_retry(message.data)  # the gateway has said what failed
         for block in message.content if isinstance(message, AssistantMessage) else ():
             if isinstance(block, ToolUseBlock):
                 self._calls += 1
@@ -125,3 +127,9 @@ class Progress:
             loop.remove_reader(0)
         self._unanswered = False
         return stdio.read(0, 4096).decode(errors="replace").strip().lower()
+
+
+def _note_retry(claim: dict[str, Any]) -> None:
+    match claim:
+        case {"attempt": int(n), "max_retries": int(most), "retry_delay_ms": int(ms) | float(ms)}:
+            note(one_line(f"  retry {n} of {most} in {-(-int(ms) // 1000)} s", _WIDTH), "yellow")

@@ -178,7 +178,7 @@ async def test_a_provider_that_cannot_be_reached_is_a_free_502(provider, caplog)
             replies = [await rig.post(), await rig.post()]
     assert [reply.status_code for reply in replies] == [502, 502]
     assert rig.balance() == (0, 0)
-    assert caplog.text.count(f"A model request to {url} failed") == 1
+    assert caplog.text.count(f"the provider at {url} was not reached") == 2
 
 
 async def test_a_container_that_stops_reading_loses_its_request(provider, monkeypatch):

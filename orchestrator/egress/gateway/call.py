@@ -21,6 +21,7 @@ from orchestrator.egress.gateway.refusal import Refusal, quoted
 from orchestrator.egress.gateway.relay import relay
 from orchestrator.egress.gateway.screen import Screened, screen, with_searches
 from orchestrator.egress.gateway.shared import Shared
+from orchestrator.egress.gateway.trouble import NOT_SENT, Attempt
 from orchestrator.egress.http import ClientGone, Exchange
 from orchestrator.errors import ConfigError, LimitError, SandboxError, Status
 from orchestrator.records.caps import MICRO, dollars
@@ -29,8 +30,6 @@ log = logging.getLogger(__name__)
 
 COUNT_SECONDS = 30
 
-# Failures that come before any of the request has left the host.
-_NOT_SENT = (httpx2.ConnectError, httpx2.ConnectTimeout, httpx2.ProxyError)
 # Whoever gave one of these stopped waiting for the model, which may have done the work.
 _TIMED_OUT = (504, 524)
 
@@ -43,6 +42,7 @@ class Call:
         self._number = number
         self._model: str | None = None
         self._sent = False
+        self._attempt = Attempt(shared.trouble, shared.upstream)
         self._status: int | None = None
         self._request_id: str | None = None
 
@@ -53,6 +53,7 @@ class Call:
         left_out = {"left_out": request.left_out} if request.left_out else {}
         if not generates:  # counting is free
             self._record("allow", "it passed screening", **left_out)
+            self._attempt.close()  # and the agent does without a count that fails
             await self._send(body, Meter(quote, shared.prices), to_the_end=False)
             return
         grant = await self._reserved(quote)
@@ -73,6 +74,8 @@ class Call:
 
     def record_refusal(self, refusal: Refusal) -> None:
         if not self._sent:
+            if refusal.status != 404:
+                self._shared.trouble.forget()
             self._record("deny", refusal.reason)
             if refusal.status not in (404, 429, 502):  # harmless, or said by the run's own end
                 self._shared.warn(f"Refused a model request: {refusal.reason}")
@@ -197,6 +200,7 @@ class Call:
                     cost_usd=bill.cost / MICRO,
                     complete=bill.complete,
                     stop_reason=bill.stop_reason,
+                    **({"failure": self._attempt.failure} if self._attempt.failure else {}),
                 )
 
     def _remember(self, request: Screened, meter: Meter, started: float) -> None:
@@ -210,33 +214,45 @@ class Call:
             meter.already_written(max(0, request.input_tokens - LEAST_CACHED))
 
     async def _send(self, body: bytes, meter: Meter, *, to_the_end: bool) -> None:
-        upstream, self._sent = self._shared.upstream, True
+        upstream, attempt, self._sent = self._shared.upstream, self._attempt, True
+
+        async def watch_client() -> None:
+            await self._exchange.disconnected()
+            attempt.abandoned()
+
+        left = asyncio.create_task(watch_client())
+        attempt.listen()
         try:
             reply = await upstream.post(self._exchange.target, self._headers, body)
             async with aclosing(reply):
                 self._status, self._request_id = reply.status_code, reply.headers.get("request-id")
                 if not reply.is_success and reply.status_code not in _TIMED_OUT:
                     meter.declined()
-                    self._explain(reply.status_code)
-                await relay(reply, self._exchange, upstream, meter, to_the_end=to_the_end)
-        except ConfigError:  # the credential has gone
+                    self._refuse_redirect(reply.status_code)
+                await relay(
+                    reply,
+                    self._exchange,
+                    upstream,
+                    meter,
+                    attempt,
+                    left=left,
+                    to_the_end=to_the_end,
+                )
+        except (ConfigError, Refusal):  # the credential has gone, or the address has moved
             meter.declined()
+            self._shared.trouble.forget()
             raise
         except httpx2.HTTPError as error:
-            if isinstance(error, _NOT_SENT):
+            if isinstance(error, NOT_SENT):
                 meter.declined()
-            cause = upstream.mask().whole(str(error).encode()).decode() or type(error).__name__
-            self._shared.warn(
-                f"A model request to {upstream.base_url} failed: {cause.rstrip('.')}. If it goes "
-                "on, check that address, and the host's HTTPS_PROXY and SSL_CERT_FILE."
-            )
+            attempt.broke(error)
             raise Refusal("the provider was not reached, or broke off.", 502) from None
+        finally:
+            left.cancel()
+            attempt.close()
 
-    def _explain(self, status: int) -> None:
-        if status == 401:
-            name = self._shared.upstream.credential_name
-            self._shared.warn(f"The provider does not accept the credential. Check {name}.")
-        elif status < 400:
+    def _refuse_redirect(self, status: int) -> None:
+        if status < 400:
             reason = "the provider answered with a redirect; set gateway.base_url to its target."
             self._shared.warn(f"A model request failed: {reason}")
             raise Refusal(reason)

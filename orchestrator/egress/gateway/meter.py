@@ -35,6 +35,10 @@ class Meter:
     """Follows one request, which is free only if the provider never got it or turned it down."""
 
     def __init__(self, quote: Quote, table: Prices) -> None:
+        self.whole = False
+        """Whether the reply has come to a message's proper end, with or without its usage."""
+        self.error: str | None = None
+        """The error that the reply holds, in the provider's words."""
         self._quote = quote
         self._table = table
         self._unread = bytearray()
@@ -80,6 +84,8 @@ class Meter:
             self._message(message)
             self._stop, self._blocks = message, len(_list(message.get("content")))
             self._final = "output_tokens" in self._usage
+            self.whole = "content" in message or self._unread.startswith(b":")
+            self.error = _error(message)
 
     def bill(self, seconds: float) -> Bill:
         """The cost if the reply ends here, `seconds` after the request was sent."""
@@ -139,8 +145,13 @@ class Meter:
                 self._stop = _dict(event.get("delta"))
                 stopped = self._stop.get("stop_reason") is not None
                 self._final = stopped and "output_tokens" in _dict(event.get("usage"))
-            case "error" if not self._usage and not self._characters:
-                self._free = True  # such as "overloaded", before the model began
+                self.whole |= stopped
+            case "message_stop":
+                self.whole = True
+            case "error":
+                self.error = _error(event) or "error"
+                if not self._usage and not self._characters:
+                    self._free = True  # such as "overloaded", before the model began
 
     def _message(self, message: Json) -> None:
         if isinstance(model := message.get("model"), str):
@@ -175,6 +186,12 @@ def _usage(reported: Json) -> Usage:
         cache_write_5m=max(written - long, _count(split, "ephemeral_5m_input_tokens")),
         cache_write_1h=long,
     )
+
+
+def _error(reply: Json) -> str | None:
+    error = _dict(reply.get("error"))
+    words = (error.get("type"), error.get("message"), reply.get("error"))
+    return ": ".join(word for word in words if isinstance(word, str)) or None
 
 
 def _object(data: bytearray) -> Json:

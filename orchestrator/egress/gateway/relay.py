@@ -7,6 +7,7 @@ import anyio
 import httpx2
 
 from orchestrator.egress.gateway.meter import Meter
+from orchestrator.egress.gateway.trouble import Attempt
 from orchestrator.egress.gateway.upstream import Upstream
 from orchestrator.egress.http import ClientGone, Exchange, end_to_end
 
@@ -22,10 +23,12 @@ async def relay(
     exchange: Exchange,
     upstream: Upstream,
     meter: Meter,
+    attempt: Attempt,
     *,
+    left: asyncio.Task[None],
     to_the_end: bool,
 ) -> None:
-    """If the client leaves, hang up on the provider too, or else read on `to_the_end` unheard."""
+    """If the client has `left`, hang up on the provider too, or read on `to_the_end` unheard."""
     client, mask = _Client(), upstream.mask()
     headers = [
         (mask.whole(name), mask.whole(value))
@@ -34,23 +37,28 @@ async def relay(
     ]
     mask = upstream.mask(model_output=reply.is_success)
     meter.begin(reply.headers.get("content-type", ""))
+    attempt.heard(reply.status_code, meter)
     await client.tell(exchange.start, reply.status_code, headers)
     watcher: asyncio.Task[None] | None = None
     with anyio.CancelScope() as listening:
         try:
+            attempt.listen()
             async for chunk in reply.aiter_bytes():
                 meter.feed(chunk)
+                attempt.heard(reply.status_code, meter)
                 await client.tell(exchange.send, mask.feed(chunk))
+                attempt.listen()
                 if to_the_end:
                     continue
                 if client.gone:
                     raise ClientGone
                 # Not before the first event, which gives the exact price of the input.
-                watcher = watcher or asyncio.create_task(_cancel_when_gone(exchange, listening))
+                watcher = watcher or asyncio.create_task(_cancel_after(left, listening))
         finally:
             if watcher:
                 watcher.cancel()
         meter.end()
+        attempt.heard(reply.status_code, meter, ended=True)
         await client.tell(exchange.send, mask.flush())
         await client.tell(exchange.end)
     if client.gone or listening.cancel_called:
@@ -69,6 +77,6 @@ class _Client:
             self.gone = True
 
 
-async def _cancel_when_gone(exchange: Exchange, scope: anyio.CancelScope) -> None:
-    await exchange.disconnected()
+async def _cancel_after(left: asyncio.Task[None], scope: anyio.CancelScope) -> None:
+    await left
     scope.cancel()

@@ -28,6 +28,7 @@ class Gateway:
         self._on_limit = on_limit
         self._intake = Intake(config.gateway.request_size)
         self._shared = Shared(config, run)
+        self.trouble = self._shared.trouble
         self._numbers = itertools.count(1)
         self._connections: dict[anyio.CancelScope, anyio.Event] = {}
         self._limited = self._closed = False

@@ -9,6 +9,7 @@ from orchestrator.config.root import SandboxConfig
 from orchestrator.egress.gateway.prefixes import Prefixes
 from orchestrator.egress.gateway.prices import Prices
 from orchestrator.egress.gateway.purse import Purse
+from orchestrator.egress.gateway.trouble import Trouble
 from orchestrator.egress.gateway.upstream import Upstream
 from orchestrator.records.run import Run
 
@@ -28,6 +29,7 @@ class Shared:
         self.prefixes = Prefixes()
         self.purse = Purse(config.budget, run)
         self.upstream = Upstream(config.gateway, run.trail.conceal)
+        self.trouble = Trouble(self.upstream, run.id)
         self._parsing = asyncio.Lock()
         self._warned: set[str] = set()
 

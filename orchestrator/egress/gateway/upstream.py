@@ -109,6 +109,12 @@ class Upstream:
         chosen = self._settings.base_url or self._variables.get("ANTHROPIC_BASE_URL") or ANTHROPIC
         return chosen.rstrip("/")
 
+    @property
+    def address(self) -> str:
+        """The provider, to show to people. Some gateways have a secret in their path."""
+        url = _url(self.base_url)
+        return f"{url.scheme}://{url.netloc.decode()}"
+
     def _custom_headers(self, variables: Mapping[str, str]) -> dict[str, str]:
         text = variables.get(headers.VARIABLE, "")
         if text not in self._custom:
