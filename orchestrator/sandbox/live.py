@@ -161,7 +161,7 @@ class LiveRun:
             if self._stopped.is_set():
                 raise self._reason()
             longest = min(max_message or limits.message, limits.message)
-            agent = AgentProcess(process, longest, on_stderr)
+            agent = AgentProcess(process, longest, on_stderr, self.egress.gateway.trouble.reword)
             trail, translate = self.run.trail, command.translate_request
             gate = Gate(
                 command.permissions, self._policy, self._redactor, trail, translate, briefing
@@ -262,7 +262,7 @@ class LiveRun:
         seconds = self.config.limits.timeout
         await asyncio.sleep(seconds)
         message = f"The run reached its time limit of {seconds:g} s. Raise limits.timeout."
-        self.stop(LimitError(message, Status.TIMED_OUT))
+        self.stop(LimitError(message + self.egress.gateway.trouble.lately, Status.TIMED_OUT))
 
     async def _watch_pipe(self) -> None:
         self.stop(await self.cell.explain(await self.cell.guest.wait_ended()))
