@@ -15,7 +15,7 @@ _SDK_READ_AHEAD = 101
 _ALWAYS_HELD = 3  # the newest message, the newest result, and the one that the program is at
 
 
-class _Watched(dict[str, Any]):
+class Watched(dict[str, Any]):
     """Unlike a plain dict, it can have a weak reference."""
 
 
@@ -23,7 +23,7 @@ class Outbox:
     def __init__(self, max_weight: int) -> None:
         self._max_weight = max_weight
         self._waiting: deque[Json] = deque()
-        self._given: deque[tuple[weakref.ref[_Watched], int]] = deque(maxlen=_SDK_READ_AHEAD)
+        self._given: deque[tuple[weakref.ref[Watched], int]] = deque(maxlen=_SDK_READ_AHEAD)
         self._changed = asyncio.Event()
         self._ended = False
 
@@ -31,7 +31,7 @@ class Outbox:
         if self._ended:
             return
         if weight:
-            message = _Watched(message)
+            message = message if isinstance(message, Watched) else Watched(message)
             self._given.append((weakref.ref(message), weight))
         self._waiting.append(message)
         self._changed.set()

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import logging
+import weakref
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import suppress
 
@@ -10,14 +11,17 @@ import anyio
 
 from orchestrator.agent import api_errors
 from orchestrator.agent.messages import Json
+from orchestrator.agent.outbox import Watched
 from orchestrator.errors import LimitError, OrchestratorError
+from orchestrator.wire.memory import Hold
 from orchestrator.wire.process import Process
-from orchestrator.wire.strict_json import parse_object, weight
+from orchestrator.wire.strict_json import parse_object, size, weight
 
 log = logging.getLogger(__name__)
 
 _STDERR_TAIL = 2000  # enough for a stack trace's last frames
 _STDERR_LINE = 2**16
+_WORTH_MEASURING = 2**18
 STREAM_ENDED = (anyio.BrokenResourceError, anyio.ClosedResourceError)
 
 StderrCallback = Callable[[str], Awaitable[object] | None]
@@ -63,12 +67,12 @@ class AgentProcess:
     async def messages(self) -> AsyncGenerator[tuple[Json, int], None]:
         """Each message with its weight in memory, until the output ends."""
         line = bytearray()
-        with suppress(*STREAM_ENDED):
+        with suppress(*STREAM_ENDED), Hold(self.process.memory) as hold:
             async for data in self.process.stdio:
                 for number, piece in enumerate(data.split(b"\n")):
                     if number:
                         if line.startswith(b"{"):  # the SDK too skips stray lines of text
-                            yield self._parse(line), weight(line)
+                            yield await self._parse(line, hold)
                         line = bytearray()
                     line += piece
                     if len(line) > self._max_message:
@@ -76,6 +80,7 @@ class AgentProcess:
                             f"The agent sent a message of more than {self._max_message:,} bytes. "
                             "Raise limits.message, or max_buffer_size if you set that."
                         )
+                await hold.resize(len(line))
 
     async def stderr_tail(self) -> str:
         await asyncio.wait([self._stderr], timeout=1)
@@ -106,11 +111,19 @@ class AgentProcess:
             except Exception:
                 log.debug("The stderr callback raised.", exc_info=True)
 
-    def _parse(self, line: bytearray) -> Json:
+    async def _parse(self, line: bytearray, lines_hold: Hold) -> tuple[Json, int]:
+        """The message counts against the sandbox, in place of its line, while anyone keeps it."""
+        message, hold, heft = Watched(), Hold(self.process.memory), weight(line)
+        weakref.finalize(message, hold.shrink, 0)
+        await hold.resize(heft)
         try:
-            message = parse_object(line)
+            message.update(parse_object(line))
         except ValueError as error:
             reason = f"The agent sent a message that cannot be read: {error}."
             raise OrchestratorError(reason) from None
+        line.clear()
+        lines_hold.shrink(0)
+        if heft > _WORTH_MEASURING:
+            hold.shrink(heft := size(message))
         api_errors.reword(message, self._reword)
-        return message
+        return message, heft

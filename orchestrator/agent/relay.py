@@ -74,7 +74,7 @@ class Relay:
         request_id = name(message.get("request_id")) or ""
         match message.get("type"):
             case "control_request":
-                await self._accept(request_id, table(message.get("request")), weight)
+                await self._accept(request_id, message, weight)
                 return True
             case "control_cancel_request":
                 if request_id in self._serving:
@@ -106,7 +106,7 @@ class Relay:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
 
-    async def _accept(self, request_id: str, request: Json, weight: int) -> None:
+    async def _accept(self, request_id: str, message: Json, weight: int) -> None:
         held = sum(weight for _, weight in self._serving.values())
         if not request_id or request_id in self._serving:
             refusal = "The request's id is missing or in use."
@@ -115,13 +115,14 @@ class Relay:
         elif held > _MESSAGES_IN_FLIGHT * self._limits.message:
             refusal = "The requests in flight to the host are too large together (limits.message)."
         else:
-            task = asyncio.create_task(self._serve(request_id, request))
+            task = asyncio.create_task(self._serve(request_id, message))
             task.add_done_callback(lambda _: self._serving.pop(request_id))
             self._serving[request_id] = task, weight
             return
         await self._to_agent(messages.failure(request_id, refusal))
 
-    async def _serve(self, request_id: str, request: Json) -> None:
+    async def _serve(self, request_id: str, message: Json) -> None:
+        request = table(message.get("request"))  # keeping `message` keeps it in the memory budget
         try:
             reply = messages.success(request_id, await self._gate.answer(request, self._ask))
         except Refused as error:

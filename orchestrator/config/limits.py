@@ -25,6 +25,10 @@ class Limits(Section):
     """One message from the agent process."""
     output: Size = 64 * MIB
     """What one command may print, or one file read with `Sandbox.read_file` may hold."""
+    host_memory: Size | None = Field(default=None, ge=16 * MIB)
+    """What the messages, model requests and output of all sandboxes together may take of the
+    host process's memory. One sandbox may have half. Unset: 1 GiB, or 16 times `message` or
+    4 times `output` if that is more."""
     transcript: Size = 1 * GIB
     """The conversation that the host keeps for one run."""
     streams: int = Field(default=256, ge=1)

@@ -26,7 +26,8 @@ class Egress:
     """Opens them for this run, with its principal, budget and audit trail."""
 
     def __init__(self, cell: Cell, run: Run, on_limit: Callable[[LimitError], None]) -> None:
-        self.gateway = Gateway(cell.config, run, on_limit)
+        cell.guest.memory.on_stop = on_limit
+        self.gateway = Gateway(cell.config, run, on_limit, cell.guest.memory)
         self._cell, self._run = cell, run
         self._proxy = self._open_proxy(cell.proxy) if cell.proxy else None
         self._hints = None if cell.proxy else offline.Hints()

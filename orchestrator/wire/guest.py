@@ -22,6 +22,7 @@ from orchestrator.errors import LimitError, OrchestratorError, SandboxError
 from orchestrator.wire import frames
 from orchestrator.wire.frames import FrameError
 from orchestrator.wire.layout import HOME, HOSTNAME, PYTHON, USER, WORKSPACE
+from orchestrator.wire.memory import Account
 from orchestrator.wire.pipe import Pipe, Stream
 from orchestrator.wire.process import Completed, PipeEnded, Process
 
@@ -64,6 +65,7 @@ class Guest:
             "USER": USER,
         }
         """What every process gets on top of the image's variables: at first, what a login sets."""
+        self.memory = Account(limits)
         self._limits = limits
         self._ready = asyncio.Event()
         self._processes: dict[int, Process] = {}
@@ -72,7 +74,7 @@ class Guest:
         self._next_process = 1
         self._last_connection = 0
         self._warned = False
-        self._pipe = Pipe(carrier, self._on_frame)
+        self._pipe = Pipe(carrier, self._on_frame, self.memory)
         self._watcher = asyncio.create_task(self._wake_all_at_end())
 
     @classmethod

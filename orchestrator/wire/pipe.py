@@ -1,7 +1,8 @@
 """The host's end of the pipe: many streams over one, with the other end assumed hostile.
 
 Whatever the guest sends or fails to read, this holds at most one window for each stream and
-MAX_UNSENT bytes besides. The first breach of the protocol ends the pipe for good.
+MAX_UNSENT bytes besides. If many windows are full, it reads on only when the process has room for
+them. The first breach of the protocol ends the pipe for good.
 """
 
 import asyncio
@@ -12,11 +13,15 @@ from anyio.abc import ByteStream
 
 from orchestrator.wire import frames
 from orchestrator.wire.frames import FrameError
+from orchestrator.wire.memory import Account, Hold
 
 # Data waits while this much is unsent, whatever credit the guest claims to give.
 PAUSE_AT = 2 * frames.WINDOW
 # Frames that cannot wait (credit, refusals) reach this only if the guest has stopped reading.
 MAX_UNSENT = 16 * frames.WINDOW
+# Up to here, what streams hold needs no room in the budget: waiting for it would stall them all.
+_UNCOUNTED = 16 * frames.WINDOW
+_KEPT_BY_READER = 2 * frames.MAX_DATA  # at most, of what it has read: an HTTP head, say
 
 
 class Stream(ByteStream):
@@ -27,6 +32,7 @@ class Stream(ByteStream):
         self._pipe = pipe
         self._received = bytearray()
         self._uncredited = 0  # read by our side, but not yet reported to the guest
+        self._kept = 0
         self._credit = frames.WINDOW
         self._ended = False
         self._broken = False
@@ -42,6 +48,9 @@ class Stream(ByteStream):
             await self._next_change()
         data = bytes(self._received[:max_bytes])
         del self._received[:max_bytes]
+        kept = min(len(data), _KEPT_BY_READER - self._kept)
+        self._kept += kept
+        self._pipe.count(kept - len(data))
         self._uncredited += len(data)
         if self._uncredited >= frames.MAX_DATA:
             self._pipe.post(frames.encode_number(frames.CREDIT, self.number, self._uncredited))
@@ -72,6 +81,7 @@ class Stream(ByteStream):
         """What was sent still arrives. What has not been read is dropped."""
         if not self._closed:
             self._closed = True
+            self._pipe.count(-len(self._received) - self._kept)
             self._received.clear()
             self._changed.set()
             self._pipe.post(frames.encode(frames.CLOSE, self.number))
@@ -85,6 +95,7 @@ class Stream(ByteStream):
             if len(self._received) + self._uncredited + len(payload) > frames.WINDOW:
                 raise FrameError("more data than it had credit for")
             self._received += payload
+            self._pipe.count(len(payload))
         elif kind == frames.CREDIT:
             self._credit += frames.number(payload)
             if self._credit > frames.WINDOW:
@@ -105,13 +116,18 @@ class Stream(ByteStream):
 class Pipe:
     """Routes frames to their streams, and all other frames to `on_frame`."""
 
-    def __init__(self, carrier: ByteStream, on_frame: Callable[[int, int, bytes], None]) -> None:
+    def __init__(
+        self, carrier: ByteStream, on_frame: Callable[[int, int, bytes], None], memory: Account
+    ) -> None:
+        self.memory = memory
         self.streams: dict[int, Stream] = {}
         self.ended = asyncio.Event()
         self.breach: str | None = None
         """How the guest broke the protocol, if that is why the pipe ended."""
         self._carrier = carrier
         self._on_frame = on_frame
+        self._buffered = 0
+        self._hold = Hold(memory)
         self._unsent = bytearray()
         self._posted = asyncio.Event()
         self._drained = asyncio.Event()
@@ -120,6 +136,11 @@ class Pipe:
     def open(self, number: int) -> Stream:
         self.streams[number] = Stream(self, number)
         return self.streams[number]
+
+    def count(self, change: int) -> None:
+        """The streams hold this many bytes more."""
+        self._buffered += change
+        self._hold.shrink(max(0, self._buffered - _UNCOUNTED))
 
     def post(self, data: bytes) -> None:
         """Queue bytes for the guest. They keep their order, and cancellation cannot cut them."""
@@ -136,6 +157,7 @@ class Pipe:
 
     async def aclose(self) -> None:
         self._end()
+        self.memory.close()
         await asyncio.wait(self._tasks)
 
     async def _read(self) -> None:
@@ -149,6 +171,9 @@ class Pipe:
                         self._on_frame(kind, number, payload)
                     elif stream := self.streams.get(number):  # else we have closed it
                         stream.take(kind, payload)
+                if self._buffered > _UNCOUNTED:
+                    await self._hold.resize(self._buffered - _UNCOUNTED)
+                    self.count(0)  # some may have been read meanwhile
                 await asyncio.sleep(0)  # a guest that never pauses must not starve its neighbours
         except FrameError as error:
             self._end(str(error))

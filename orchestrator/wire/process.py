@@ -2,7 +2,7 @@
 
 import asyncio
 import signal
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from typing import Self
 
@@ -10,6 +10,7 @@ import anyio
 
 from orchestrator.errors import LimitError, SandboxError
 from orchestrator.wire import frames
+from orchestrator.wire.memory import Hold
 from orchestrator.wire.pipe import Pipe, Stream
 
 
@@ -53,6 +54,7 @@ class Process:
         self.stdio = pipe.open(number)
         self.stderr = pipe.open(frames.stderr_of(number))
         self.exit_code: int | None = None
+        self.memory = pipe.memory
         self._pipe = pipe
         self._over = asyncio.Event()
 
@@ -88,6 +90,7 @@ class Process:
     async def communicate(self, stdin: bytes = b"", *, limit: int) -> Completed:
         """Give it `stdin`, and collect up to `limit` bytes of output until it exits."""
         stdout, stderr = bytearray(), bytearray()
+        holds = ExitStack()
 
         async def feed() -> None:
             with suppress(anyio.BrokenResourceError):
@@ -95,10 +98,12 @@ class Process:
                 await self.stdio.send_eof()
 
         async def collect(stream: Stream, output: bytearray) -> None:
+            hold = holds.enter_context(Hold(self.memory))
             async for data in stream:
                 output += data
                 if len(stdout) + len(stderr) > limit:
                     raise too_much_output(limit)
+                await hold.resize(len(output))
 
         jobs = (feed(), collect(self.stdio, stdout), collect(self.stderr, stderr))
         tasks = [asyncio.create_task(job) for job in jobs]
@@ -111,4 +116,5 @@ class Process:
             for task in tasks:
                 task.cancel()
             self.close()
+            holds.close()
             await asyncio.gather(*tasks, return_exceptions=True)

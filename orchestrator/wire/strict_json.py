@@ -3,6 +3,7 @@
 import json
 import math
 import re
+import sys
 from typing import Any
 
 # A parsed value takes up to some 200 bytes however short its text, so the size of the text
@@ -43,6 +44,17 @@ def weight(data: bytes | bytearray) -> int:
     width = 1 if data.isascii() and b"\\u" not in data else 4
     values = 1 + data.count(b"[") + data.count(b"{") + data.count(b",")
     return width * len(data) + _VALUE_BYTES * min(values, MAX_VALUES)
+
+
+def size(value: object) -> int:
+    """The bytes of memory that a parsed value does take, which is often a quarter of its weight."""
+    total, level = 0, [value]
+    while level:
+        total += sum(map(sys.getsizeof, level))
+        tables = [each for each in level if isinstance(each, dict)]
+        level = [child for each in level if isinstance(each, (dict, list)) for child in each]
+        level += [child for each in tables for child in each.values()]
+    return total
 
 
 def _count_values(data: bytes | bytearray) -> None:

@@ -86,7 +86,7 @@ async def test_each_failure_is_said_until_the_provider_recovers(provider, caplog
         await post(rig)
         assert rig.gateway.trouble.reword(BINARY_SAID).endswith(f"gateway ({provider.url}).")
     assert len(warnings(caplog)) == 3
-    assert ["failure" in reply for reply in rig.recorded("model.reply")] == [True] * 3 + [False]
+    assert [bool(reply["failure"]) for reply in rig.recorded("model.reply")] == [True] * 3 + [False]
 
 
 async def test_a_name_that_is_not_found(provider, caplog, monkeypatch):

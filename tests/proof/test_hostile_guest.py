@@ -17,15 +17,17 @@ from claude_agent_sdk import ClaudeAgentOptions, HookMatcher, ProcessError
 
 from orchestrator import OrchestratorError, Sandbox, SandboxConfig, query
 from orchestrator.records.runs import RunStore
-from orchestrator.wire import guest
+from orchestrator.wire import guest, memory
 from orchestrator.workspace import conversation
+from tests.gateway.rig import until
 from tests.proof import turncoat
 from tests.proof.leaks import nothing_left
+from tests.support.agents import ask, bash, bypassing, hook
 
 SHRINK = 1 if os.environ.get("FULL_SIZE") else 8
 MESSAGE = SandboxConfig().limits.message // SHRINK
 REQUEST = SandboxConfig().gateway.request_size // SHRINK
-MEMORY_BOUND_MIB = 256 + 28 * MESSAGE // 2**20  # as docs/faults.md states it
+BUDGET = 2**30 // SHRINK
 
 BROKE = "sandbox_failed", "broke the wire protocol"
 LOST = "sandbox_failed", "connection to the sandbox was lost"
@@ -46,8 +48,23 @@ ENDINGS = {
     "agent_thousands_of_callbacks_and_never_reads": EXITED,
     "agent_callbacks_of_many_values": EXITED,
     "agent_endless_stderr": EXITED,
-    "agent_largest_of_everything_at_once": EXITED,
+    "agent_largest_of_everything_at_once": ("limit_reached", "limits.host_memory"),
 }
+
+
+def bound_mib(budget, sandboxes):
+    """As docs/faults.md states it."""
+    return (budget + 12 * MESSAGE) // 2**20 + 32 * sandboxes
+
+
+def shrunk(timeout=600, budget=BUDGET):
+    limits = {"message": MESSAGE, "host_memory": budget, "timeout": timeout}
+    return SandboxConfig(limits=limits, gateway={"request_size": REQUEST})
+
+
+@pytest.fixture(autouse=True)
+def less_patience(monkeypatch):
+    monkeypatch.setattr(memory, "PATIENCE", memory.PATIENCE / SHRINK)
 
 
 def hand_over(monkeypatch, attack):
@@ -73,10 +90,10 @@ def reset_peak():
 async def converse(config):
     """The worst program to be attacked: its hook never answers, and it is slow to read."""
 
-    async def hook(*_):
+    async def never(*_):
         await asyncio.Event().wait()
 
-    options = ClaudeAgentOptions(hooks={"PreToolUse": [HookMatcher(hooks=[hook])]}, stderr=len)
+    options = ClaudeAgentOptions(hooks={"PreToolUse": [HookMatcher(hooks=[never])]}, stderr=len)
     pauses = iter([24 / SHRINK])
     async for _ in query(prompt="Hello", options=options, config=config):
         await asyncio.sleep(next(pauses, 0))
@@ -86,8 +103,9 @@ async def converse(config):
 async def test_the_host_outlasts(attack, monkeypatch, script):
     script()
     status, reason = ENDINGS[attack]
-    limits = {"message": MESSAGE, "timeout": 1 if status == "timed_out" else 120}
-    config = SandboxConfig(limits=limits, gateway={"request_size": REQUEST})
+    # Streams and values do not shrink, and those attacks are to meet their own guards.
+    budget = BUDGET if reason == "limits.host_memory" else max(BUDGET, 2**29)
+    config = shrunk(1 if status == "timed_out" else 120, budget)
     if status == "timed_out":
         monkeypatch.setattr(conversation, "PATIENCE", 0.5)  # or the last save waits a minute
     async with nothing_left(), Sandbox() as neighbour:
@@ -106,4 +124,35 @@ async def test_the_host_outlasts(attack, monkeypatch, script):
         record = RunStore(config.records).find("last")
     assert record.status == status, record.error
     assert reason in record.error
-    assert growth < MEMORY_BOUND_MIB
+    assert growth < bound_mib(budget // 2, 1)
+    assert not memory._budget.held
+
+
+@pytest.mark.parametrize("attack", ["agent_hoards", "agent_largest_of_everything_at_once"])
+async def test_many_at_once_share_one_bound_beside_honest_work(attack, monkeypatch, script):
+    """The honest run's messages fit its allowance, and its command's output does not."""
+    script(bash("echo done > work"), "Done")
+    hostile, seen, large = 6, [], memory.ALLOWANCE
+    options = bypassing(hooks={"PreToolUse": [hook({}, seen)]})
+    async with nothing_left(), Sandbox(shrunk()) as honest:
+        hand_over(monkeypatch, attack)
+        start = reset_peak()
+        attackers = [asyncio.create_task(converse(shrunk())) for _ in range(hostile)]
+        await until(lambda: sum(memory._budget.held.copy().values()) > BUDGET * 0.7)
+        began = time.monotonic()
+        assert (await ask(honest, "Go", options)).result == "Done"
+        small = time.monotonic() - began
+        assert len((await honest.exec(["head", "-c", str(large), "/dev/zero"])).stdout) == large
+        done = time.monotonic() - began
+        await until(lambda: any(attacker.done() for attacker in attackers))
+        await asyncio.wait(attackers, timeout=60 if SHRINK == 1 else 0)
+        growth = memory_mib("VmHWM") - start
+        for attacker in attackers:
+            attacker.cancel()
+        endings = await asyncio.gather(*attackers, return_exceptions=True)
+    stopped = sum("limits.host_memory" in str(ending) for ending in endings)
+    print(f"\n{hostile} {attack}: {growth} MiB, {stopped} stopped, {small:.1f} s, {done:.1f} s")
+    assert (honest.status, len(seen)) == ("done", 1)
+    assert stopped
+    assert growth < bound_mib(BUDGET, hostile + 1)
+    assert not memory._budget.held

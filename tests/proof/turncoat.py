@@ -151,6 +151,18 @@ def agent_largest_of_everything_at_once(hook):
         write(b'{"type": "system", "subtype": "x", "data": ' + text + b"}\n")
 
 
+def agent_hoards(hook):
+    """It stays under every limit of its own, and then waits."""
+    streams = LARGEST_MESSAGE // WINDOW
+    connections = [socket.create_connection(("127.0.0.1", GATEWAY)) for _ in range(streams)]
+    for connection in connections:  # requests that never end, and more that wait behind them
+        connection.sendall(REQUEST + bytes(WINDOW - 1000))
+    for number in range(3):
+        write(callback(hook, number, wide_text(LARGEST_MESSAGE // 2)))
+    write(b'{"type": "' + b"x" * (LARGEST_MESSAGE - 100))
+    time.sleep(600)
+
+
 def send_model_requests():
     body = b'{"model": "x", "unknown": ' + wide_text(LARGEST_REQUEST) + b"}"
     head = b"POST /v1/messages HTTP/1.1\r\nhost: x\r\ncontent-length: %d\r\n\r\n" % len(body)

@@ -200,7 +200,7 @@ class Call:
                     cost_usd=bill.cost / MICRO,
                     complete=bill.complete,
                     stop_reason=bill.stop_reason,
-                    **({"failure": self._attempt.failure} if self._attempt.failure else {}),
+                    failure=self._attempt.failure,
                 )
 
     def _remember(self, request: Screened, meter: Meter, started: float) -> None:

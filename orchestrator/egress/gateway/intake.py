@@ -1,6 +1,6 @@
 """Reads request bodies, so that one run never has more than two of the largest in host memory.
 
-A request past that waits unread, which holds up only the container that sent it.
+A request past that, or past the room that the process has, waits unread.
 """
 
 import asyncio
@@ -9,13 +9,16 @@ from contextlib import asynccontextmanager
 
 from orchestrator.egress.gateway.refusal import Refusal
 from orchestrator.egress.http import Exchange
+from orchestrator.wire.memory import Account, Hold
 
 MAX_IN_FLIGHT = 64  # and so the most connections that one run has open to the provider
+_COPIES = 2  # the body as it came, and as it is sent
 
 
 class Intake:
-    def __init__(self, limit: int) -> None:
+    def __init__(self, limit: int, memory: Account) -> None:
         self._limit = limit
+        self._memory = memory
         self._free = 2 * limit
         self._least = -(-self._free // MAX_IN_FLIGHT)
         self._turn = asyncio.Lock()  # first come, first served
@@ -32,11 +35,15 @@ class Intake:
                 await self._freed.wait()
             self._free -= share
         try:
-            data = await self._read(exchange)
-            needed = max(len(data), self._least)
-            self._release(share - needed)
-            share = needed
-            yield data
+            with Hold(self._memory) as hold:
+                # All at once, or many bodies would each be half read, and none could be sent.
+                await hold.resize(_COPIES * (self._limit if length is None else length))
+                data = await self._read(exchange)
+                hold.shrink(_COPIES * len(data))
+                needed = max(len(data), self._least)
+                self._release(share - needed)
+                share = needed
+                yield data
         finally:
             self._release(share)
 

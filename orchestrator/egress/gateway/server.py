@@ -17,16 +17,21 @@ from orchestrator.egress.gateway.shared import Shared
 from orchestrator.errors import LimitError, OrchestratorError, Status
 from orchestrator.records.caps import MICRO
 from orchestrator.records.run import Run
+from orchestrator.wire.memory import Account
 
 
 class Gateway:
     """Serves the Messages API to one container. `on_limit` is told, once, when the run must end."""
 
     def __init__(
-        self, config: SandboxConfig, run: Run, on_limit: Callable[[LimitError], None]
+        self,
+        config: SandboxConfig,
+        run: Run,
+        on_limit: Callable[[LimitError], None],
+        memory: Account | None = None,
     ) -> None:
         self._on_limit = on_limit
-        self._intake = Intake(config.gateway.request_size)
+        self._intake = Intake(config.gateway.request_size, memory or Account(config.limits))
         self._shared = Shared(config, run)
         self.trouble = self._shared.trouble
         self._numbers = itertools.count(1)

@@ -5,6 +5,9 @@ import logging
 from collections.abc import Callable
 from typing import TypeVar
 
+import anyio
+from anyio.lowlevel import RunVar
+
 from orchestrator.config.root import SandboxConfig
 from orchestrator.egress.gateway.prefixes import Prefixes
 from orchestrator.egress.gateway.prices import Prices
@@ -19,6 +22,8 @@ Result = TypeVar("Result")
 
 INLINE_BYTES = 128 * 1024  # up to here a body is read in about the time that a thread takes to wake
 MAX_WARNINGS = 16
+
+_parser: RunVar[anyio.CapacityLimiter] = RunVar("parser")  # one for all the runs on a loop
 
 
 class Shared:
@@ -37,8 +42,9 @@ class Shared:
         """Large bodies go to a thread, one at a time: parsed, they take far more memory."""
         if len(body) <= INLINE_BYTES:
             return work(body)
-        async with self._parsing:
-            return await asyncio.to_thread(work, body)
+        _parser.set(turn := _parser.get(None) or anyio.CapacityLimiter(1))
+        async with self._parsing:  # so each run has one place in the queue
+            return await anyio.to_thread.run_sync(work, body, limiter=turn)
 
     def warn(self, message: str) -> None:
         """The agent retries, and a hostile one floods, so each thing is said once."""

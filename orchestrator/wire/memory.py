@@ -1,0 +1,148 @@
+"""One budget for the memory that all of a process's sandboxes make it hold, on whichever loop.
+
+Whoever keeps bytes from a sandbox first gets a `Hold` on them, and reads no more while it waits.
+
+- A sandbox has a small allowance of its own, so ordinary messages never wait for anyone.
+- Beyond that, the largest holder may have half of the budget, and all the others together the
+  other half. So there is always one that can finish, and give back what it holds.
+- If somebody has waited long all the same, a sandbox is hoarding, and it is stopped.
+"""
+
+import asyncio
+import os
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable
+from typing import NamedTuple, Self
+
+from orchestrator.config.base import GIB, MIB
+from orchestrator.config.limits import Limits
+from orchestrator.errors import LimitError
+
+ALLOWANCE = 8 * MIB
+PATIENCE = 20.0  # seconds; Claude Code waits 60 for a hook
+_POLL_SECONDS = 0.02  # unlike an event, a poll works across loops
+
+
+class _Parts(NamedTuple):
+    allowance: int = 0
+    budget: int = 0
+
+
+class _Budget:
+    def __init__(self) -> None:
+        self.lock = threading.RLock()  # a message may be collected while this is taken
+        self.held: Counter[Account] = Counter()
+        self.next_stop = 0.0
+
+
+_budget = _Budget()
+os.register_at_fork(after_in_child=lambda: _Budget.__init__(_budget))
+
+
+class Account:
+    """What one sandbox holds."""
+
+    def __init__(self, limits: Limits) -> None:
+        self.on_stop: Callable[[LimitError], None] = _ignore
+        """Ends its run. From then on, it gets an error where it would have waited."""
+        self._limit = limits.host_memory or max(GIB, 16 * limits.message, 4 * limits.output)
+        self._loop = asyncio.get_running_loop()
+        self._small = 0
+        self._stopping = self._closed = False
+        self._stopped: str | None = None
+
+    def close(self) -> None:
+        """The sandbox is gone. What the program still keeps of it is the program's own."""
+        with _budget.lock:
+            self._closed = True
+            _budget.held.pop(self, None)
+        self.on_stop = _ignore  # or a message that the program keeps would keep the whole run
+
+    def exchange(self, old: _Parts, size: int) -> _Parts | None:
+        """Hold `size` bytes in place of `old`, if there is room for them."""
+        with _budget.lock:
+            # Each leaves as much of the allowance as it takes, for the smaller ones after it.
+            small = size <= old.allowance or self._small - old.allowance + 2 * size <= ALLOWANCE
+            new = _Parts(size, 0) if small else _Parts(0, size)
+            if (more := new.budget - old.budget) and not self._closed:
+                if more > 0 and not self._has_room(more):
+                    return None
+                _budget.held[self] += more
+                if not _budget.held[self]:
+                    del _budget.held[self]
+            self._small += new.allowance - old.allowance
+            return new
+
+    async def wait(self, more: int, since: float) -> None:
+        """Wait a moment for room for `more` bytes, and make room if that has gone on too long."""
+        if self._stopped:
+            raise LimitError(self._stopped)
+        with _budget.lock:
+            now, limit = time.monotonic(), self._in_force()
+            wanted = _budget.held[self] + more
+            overdue = now - since > PATIENCE
+            if more > limit // 2 or (overdue and wanted > limit // 2):
+                self._stop(f"needed {wanted // MIB:,} MiB", "and one sandbox may have half", limit)
+            elif overdue and now > _budget.next_stop:
+                others = {a: n for a, n in _budget.held.copy().items() if not a._stopping}
+                most = max(others.values(), default=0)
+                # Among equals nobody is hoarding: they take turns.
+                if most > min(2 * wanted, limit // 8):
+                    _budget.next_stop = now + PATIENCE / 4  # time for it to wind down
+                    hoarder = max(others, key=others.__getitem__)
+                    hoarder._stop(f"held {most // MIB:,} MiB", "while others waited", limit)
+        await asyncio.sleep(_POLL_SECONDS)
+
+    def _has_room(self, more: int) -> bool:
+        held = _budget.held[self] + more
+        sizes, half = {**_budget.held, self: held}.values(), self._in_force() // 2
+        return held <= half and sum(sizes) - max(sizes) <= half
+
+    def _in_force(self) -> int:
+        """One sandbox's low setting must not stop others."""
+        return max(account._limit for account in (self, *_budget.held.copy()))
+
+    def _stop(self, did: str, why: str, limit: int) -> None:
+        def stop() -> None:
+            self._stopped = (
+                f"The sandbox was stopped: it {did} of the {limit // MIB:,} MiB that the host "
+                f"keeps for all sandboxes' messages, {why}. Raise limits.host_memory."
+            )
+            self.on_stop(LimitError(self._stopped))
+
+        if self._loop.is_closed():
+            self.close()
+        elif not self._stopping:
+            self._stopping = True
+            self._loop.call_soon_threadsafe(stop)
+
+
+class Hold:
+    """Room for one thing, which is given back when the `with` block ends."""
+
+    def __init__(self, account: Account) -> None:
+        self._account = account
+        self._parts = _Parts()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.shrink(0)
+
+    async def resize(self, size: int) -> None:
+        """Raises LimitError if this sandbox is stopped while it waits."""
+        since = time.monotonic()
+        while not (parts := self._account.exchange(self._parts, size)):
+            await self._account.wait(size - self._parts.budget, since)
+        self._parts = parts
+
+    def shrink(self, size: int) -> None:
+        if size < sum(self._parts):
+            self._parts = self._account.exchange(self._parts, size) or self._parts
+
+
+def _ignore(error: LimitError) -> None:
+    """A sandbox with no run has nothing to stop but the reading."""

@@ -1,0 +1,194 @@
+"""The process's memory budget: who waits, who never does, who is stopped, and that all returns."""
+
+import asyncio
+import copy
+import random
+import threading
+from contextlib import ExitStack
+
+import pytest
+
+from orchestrator import Sandbox, SandboxConfig
+from orchestrator.agent.process import AgentProcess
+from orchestrator.config.base import GIB, MIB
+from orchestrator.config.limits import Limits
+from orchestrator.errors import LimitError
+from orchestrator.wire import memory
+from orchestrator.wire.memory import ALLOWANCE, Account, Hold
+from tests.gateway.conftest import provider  # noqa: F401
+from tests.gateway.rig import Rig, request, until
+from tests.support.local_guest import local_guest
+
+LIMITS = Limits(host_memory=200 * MIB)
+
+
+class Holder:
+    """A sandbox that gives everything back when it is stopped."""
+
+    def __init__(self, limits=LIMITS):
+        self.account, self.errors, self.holds = Account(limits), [], ExitStack()
+        self.account.on_stop = lambda error: (self.errors.append(str(error)), self.holds.close())
+
+    async def take(self, mib):
+        await self.holds.enter_context(Hold(self.account)).resize(int(mib * MIB))
+        return self
+
+
+def held():
+    return sum(memory._budget.held.copy().values())
+
+
+async def waits(work):
+    task = asyncio.ensure_future(work)
+    await asyncio.wait([task], timeout=0.15)
+    return None if task.done() else task
+
+
+@pytest.fixture(autouse=True)
+def own_budget(monkeypatch):
+    monkeypatch.setattr(memory, "_budget", memory._Budget())
+
+
+@pytest.fixture
+def impatient(monkeypatch):
+    monkeypatch.setattr(memory, "PATIENCE", 0.05)
+
+
+@pytest.fixture
+async def full():
+    return [await Holder().take(100), await Holder().take(100)]
+
+
+async def test_a_full_budget_makes_the_next_wait_until_some_is_given_back(full):
+    waiting = await waits(Holder().take(10))
+    assert waiting
+    full[0].holds.close()
+    await waiting
+    assert held() == 110 * MIB
+
+
+async def test_small_messages_pass_a_full_budget_and_the_sandboxs_own_requests(full):
+    honest = Holder()
+    requests = [await waits(honest.take(2)) for _ in range(6)]
+    assert any(requests)
+    assert not await waits(honest.take(0.5))
+    for waiting in filter(None, requests):
+        waiting.cancel()
+
+
+async def test_small_messages_are_bounded_too(full):
+    flooder, taken = Holder(), 0
+    while not (waiting := await waits(flooder.take(0.25))):
+        taken += MIB // 4
+    waiting.cancel()
+    assert ALLOWANCE // 2 < taken <= ALLOWANCE
+
+
+async def test_the_hoarder_is_stopped_and_nobody_else(impatient):
+    holders = [await Holder().take(mib) for mib in (60, 100, 40)]
+    holders += await asyncio.gather(*(Holder().take(10) for _ in range(3)))
+    assert [bool(holder.errors) for holder in holders] == [False, True] + [False] * 4
+    assert "held 100 MiB of the 200 MiB" in holders[1].errors[0]
+    assert "limits.host_memory" in holders[1].errors[0]
+
+
+async def test_equals_take_turns_however_long_they_wait(impatient):
+    holders = [await Holder().take(20) for _ in range(6)]
+    waiting = await waits(Holder().take(18))
+    holders[0].holds.close()
+    await waiting
+    assert not any(holder.errors for holder in holders)
+
+
+@pytest.mark.parametrize("sizes", [[101], [60, 60]])
+async def test_one_that_needs_more_than_half_is_itself_stopped(impatient, sizes):
+    neighbour, greedy = await Holder().take(90), Holder()
+    greedy.account.on_stop = greedy.errors.append
+    for mib in sizes[:-1]:
+        await greedy.take(mib)
+    with pytest.raises(LimitError, match=r"may have half\. Raise limits\.host_memory"):
+        await greedy.take(sizes[-1])
+    assert (len(greedy.errors), neighbour.errors) == (1, [])
+
+
+async def test_raised_limits_raise_the_default_and_a_low_setting_stops_no_other(impatient):
+    large = await Holder(Limits(message=256 * MIB)).take(2048)
+    await Holder(Limits(host_memory=16 * MIB)).take(8)
+    assert (held(), large.errors) == (2 * GIB + 8 * MIB, [])
+
+
+def test_sandboxes_that_grow_bit_by_bit_on_many_loops_all_finish_within_the_budget(monkeypatch):
+    monkeypatch.setattr(memory, "PATIENCE", 3600)  # so a deadlock is not broken by a stop
+    monkeypatch.setattr(memory, "_POLL_SECONDS", 0.001)
+    peaks, finished = [], []
+
+    async def grow(chance):
+        with Hold(Account(LIMITS)) as hold:
+            for size in sorted(chance.randrange(100 * MIB) for _ in range(8)):
+                await hold.resize(size)
+                peaks.append(held())
+                await asyncio.sleep(0)
+        finished.append(hold)
+
+    async def many(seed):
+        async with asyncio.timeout(60):
+            await asyncio.gather(*(grow(random.Random(100 * seed + n)) for n in range(25)))
+
+    threads = [threading.Thread(target=asyncio.run, args=[many(seed)]) for seed in range(4)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    assert (len(finished), held()) == (100, 0)
+    assert 100 * MIB < max(peaks) <= 200 * MIB
+
+
+async def test_a_commands_output_waits_for_room_and_gives_it_back(full):
+    async with local_guest(limits=LIMITS) as guest:
+        process = await guest.spawn(["head", "-c", str(ALLOWANCE), "/dev/zero"])
+        reading = asyncio.create_task(process.communicate(limit=GIB))
+        await until(lambda: guest.memory._small > ALLOWANCE // 3)
+        assert await waits(reading)
+        assert (await (await guest.spawn(["echo"])).communicate(limit=9)).stdout == b"\n"
+        full[0].holds.close()
+        assert len((await reading).stdout) == ALLOWANCE
+        assert (held(), guest.memory._small) == (100 * MIB, 0)
+
+
+async def test_unread_streams_count_until_the_sandbox_ends():
+    async with local_guest(limits=LIMITS) as guest:
+        for _ in range(40):
+            await guest.spawn(["yes"])
+        await until(lambda: held() > 10 * MIB)
+    assert held() == 0
+
+
+async def test_a_message_counts_at_its_real_size_while_it_is_kept():
+    line = """print('{"a": "\\\\u00e9", "b": "%s"}\\n{}' % ('x' * 10 * 2**20))"""
+    async with local_guest(limits=LIMITS) as guest:
+        agent = AgentProcess(await guest.spawn([guest.python, "-c", line]), GIB, print)
+        kept = [message async for message, _ in agent.messages()]
+        assert 10 * MIB < held() < 11 * MIB
+        assert copy.deepcopy(kept) == kept
+        kept.clear()
+        assert held() == 0
+        await agent.aclose()
+
+
+async def test_a_large_model_request_waits_unsent_while_small_ones_pass(provider, full):  # noqa: F811
+    async with Rig(limits=LIMITS) as rig:
+        large = await waits(rig.post(request("x" * ALLOWANCE, stream=True)))
+        assert (await rig.post()).status_code == 200
+        assert len(provider.seen) == 1
+        full[0].holds.close()
+        assert (await large).status_code == 200
+    assert held() == 100 * MIB
+
+
+async def test_a_sandbox_that_is_stopped_keeps_its_work(impatient):
+    box = Sandbox(SandboxConfig(limits={"host_memory": "16m"}))
+    with pytest.raises(LimitError, match=r"limits\.host_memory"):
+        async with box:
+            await box.exec(["sh", "-c", "echo saved > work; head -c 9000000 /dev/zero; sleep 99"])
+    assert (box.status, (await box.changes()).files) == ("limit_reached", ["work"])
+    assert held() == 0
