@@ -5,7 +5,7 @@ import json
 import logging
 import weakref
 from collections.abc import AsyncGenerator, Awaitable, Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 
 import anyio
 
@@ -67,13 +67,15 @@ class AgentProcess:
     async def messages(self) -> AsyncGenerator[tuple[Json, int], None]:
         """Each message with its weight in memory, until the output ends."""
         line = bytearray()
-        with suppress(*STREAM_ENDED), Hold(self.process.memory) as hold:
+        with suppress(*STREAM_ENDED), ExitStack() as ending:
+            hold = ending.enter_context(Hold(self.process.memory))
+            ending.callback(line.clear)  # or an error's traceback would keep it
             async for data in self.process.stdio:
                 for number, piece in enumerate(data.split(b"\n")):
                     if number:
                         if line.startswith(b"{"):  # the SDK too skips stray lines of text
                             yield await self._parse(line, hold)
-                        line = bytearray()
+                        line.clear()
                     line += piece
                     if len(line) > self._max_message:
                         raise LimitError(

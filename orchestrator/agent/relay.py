@@ -140,7 +140,7 @@ class Relay:
             raise OrchestratorError(_SDK_LOST)
         request_id = next(self._ids)
         self._waiting[request_id] = asyncio.get_running_loop().create_future()
-        self._to_sdk(messages.request(request_id, request))
+        self._to_sdk(asked := messages.request(request_id, request))
         try:
             response = await self._waiting[request_id]
         except asyncio.CancelledError:
@@ -148,6 +148,7 @@ class Relay:
             raise
         finally:
             del self._waiting[request_id]
+            asked["request"] = {"subtype": "withdrawn"}  # the SDK keeps the last one that it read
         if response.get("subtype") != "success":
             raise Refused(str(response.get("error")))
         if not isinstance(response.get("response"), dict):

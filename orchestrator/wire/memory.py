@@ -9,6 +9,7 @@ Whoever keeps bytes from a sandbox first gets a `Hold` on them, and reads no mor
 """
 
 import asyncio
+import gc
 import os
 import threading
 import time
@@ -57,7 +58,9 @@ class Account:
         """The sandbox is gone. What the program still keeps of it is the program's own."""
         with _budget.lock:
             self._closed = True
-            _budget.held.pop(self, None)
+            if _budget.held.pop(self, 0):
+                # The error that ended its run keeps its last messages, in a cycle of references.
+                self._loop.call_later(1, gc.collect)
         self.on_stop = _ignore  # or a message that the program keeps would keep the whole run
 
     def exchange(self, old: _Parts, size: int) -> _Parts | None:
@@ -113,7 +116,8 @@ class Account:
             self.on_stop(LimitError(self._stopped))
 
         if self._loop.is_closed():
-            self.close()
+            _budget.held.pop(self, 0)
+            self._closed = True
         elif not self._stopping:
             self._stopping = True
             self._loop.call_soon_threadsafe(stop)
