@@ -50,7 +50,7 @@ class Account:
         """Ends its run. From then on, it gets an error where it would have waited."""
         self._limit = limits.host_memory or max(GIB, 16 * limits.message, 4 * limits.output)
         self._loop = asyncio.get_running_loop()
-        self._small = 0
+        self._small = self._most = 0
         self._stopping = self._closed = False
         self._stopped: str | None = None
 
@@ -58,10 +58,11 @@ class Account:
         """The sandbox is gone. What the program still keeps of it is the program's own."""
         with _budget.lock:
             self._closed = True
-            if _budget.held.pop(self, 0):
-                # The error that ended its run keeps its last messages, in a cycle of references.
-                self._loop.call_later(1, gc.collect)
+            _budget.held.pop(self, 0)
         self.on_stop = _ignore  # or a message that the program keeps would keep the whole run
+        if self._most > self._limit // 16:
+            # The error that ended its run may keep the last of it, in a cycle of references.
+            self._loop.call_later(1, gc.collect)
 
     def exchange(self, old: _Parts, size: int) -> _Parts | None:
         """Hold `size` bytes in place of `old`, if there is room for them."""
@@ -73,19 +74,20 @@ class Account:
                 if more > 0 and not self._has_room(more):
                     return None
                 _budget.held[self] += more
-                if not _budget.held[self]:
+                self._most = max(self._most, _budget.held[self])
+                if _budget.held[self] <= 0:  # less, in a forked child
                     del _budget.held[self]
             self._small += new.allowance - old.allowance
             return new
 
-    async def wait(self, more: int, since: float) -> None:
+    async def wait(self, more: int, waited: float) -> None:
         """Wait a moment for room for `more` bytes, and make room if that has gone on too long."""
         if self._stopped:
             raise LimitError(self._stopped)
         with _budget.lock:
             now, limit = time.monotonic(), self._in_force()
             wanted = _budget.held[self] + more
-            overdue = now - since > PATIENCE
+            overdue = waited > PATIENCE
             if more > limit // 2 or (overdue and wanted > limit // 2):
                 self._stop(f"needed {wanted // MIB:,} MiB", "and one sandbox may have half", limit)
             elif overdue and now > _budget.next_stop:
@@ -129,6 +131,7 @@ class Hold:
     def __init__(self, account: Account) -> None:
         self._account = account
         self._parts = _Parts()
+        self._waited = 0.0  # in all, or a hoarder could let room out a drop at a time
 
     def __enter__(self) -> Self:
         return self
@@ -138,13 +141,15 @@ class Hold:
 
     async def resize(self, size: int) -> None:
         """Raises LimitError if this sandbox is stopped while it waits."""
-        since = time.monotonic()
         while not (parts := self._account.exchange(self._parts, size)):
-            await self._account.wait(size - self._parts.budget, since)
+            since = time.monotonic()
+            await self._account.wait(size - self._parts.budget, self._waited)
+            self._waited += time.monotonic() - since
         self._parts = parts
 
     def shrink(self, size: int) -> None:
         if size < sum(self._parts):
+            self._waited = self._waited if size else 0.0
             self._parts = self._account.exchange(self._parts, size) or self._parts
 
 

@@ -92,6 +92,17 @@ async def test_the_hoarder_is_stopped_and_nobody_else(impatient):
     assert "limits.host_memory" in holders[1].errors[0]
 
 
+async def test_a_hoarder_gains_nothing_by_giving_way_a_drop_at_a_time(monkeypatch):
+    monkeypatch.setattr(memory, "PATIENCE", 0.5)
+    hoarder, dripping, line = await Holder().take(100), Hold(Account(LIMITS)), Hold(Account(LIMITS))
+    await dripping.resize(90 * MIB)
+    for mib in range(10, 20):  # each wait is shorter than the patience
+        growing = await waits(line.resize((mib + 1) * MIB))
+        dripping.shrink((99 - mib) * MIB)
+        await (growing or asyncio.sleep(0))
+    assert hoarder.errors
+
+
 async def test_equals_take_turns_however_long_they_wait(impatient):
     holders = [await Holder().take(20) for _ in range(6)]
     waiting = await waits(Holder().take(18))
