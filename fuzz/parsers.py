@@ -115,7 +115,7 @@ def workspace(data):
             raise EOFError
         return taken
 
-    scanner = Scanner(SimpleNamespace(take=take, say=len, allow=float), _WORKSPACE)
+    scanner = Scanner(SimpleNamespace(take=take, say=len, allow=float, keep=int), _WORKSPACE)
     with contextlib.suppress(OrchestratorError, EOFError):
         if listing := scanner.list({"": Asked({}, only=False)})[""]:
             names = [*listing.folders, *listing.files]

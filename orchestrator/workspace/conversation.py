@@ -18,6 +18,7 @@ import anyio
 from orchestrator.errors import LimitError, SandboxError
 from orchestrator.text import one_line
 from orchestrator.wire.guest import Guest
+from orchestrator.wire.memory import Hold
 from orchestrator.wire.process import Process
 
 T = TypeVar("T")
@@ -41,12 +42,20 @@ class Conversation(io.RawIOBase):
         self._process = process
         self._loop = asyncio.get_running_loop()
         self._patience = PATIENCE
+        self._kept = 0
+        self.hold = Hold(process.memory)
         self.abandoned = False
         self.replies = io.BufferedReader(self, 2**18)
 
     def allow(self, seconds: float) -> None:
         """Wait this much longer, because we have asked for slow work."""
         self._patience += seconds
+
+    def keep(self, size: int) -> None:
+        """Wait for room in the host's memory for this much more, a MiB at a time."""
+        self._kept += size
+        if self._kept % 2**20 < size:
+            self._wait(lambda: self.hold.resize(self._kept))
 
     def check(self) -> None:
         """For long work between two replies: give up once nobody waits for its outcome."""
@@ -107,6 +116,7 @@ async def talk_to(process: Process, talk: Callable[[Conversation], T]) -> T:
     thread = ThreadPoolExecutor(1, "workspace")
     conversation = Conversation(process)
     talking = asyncio.wrap_future(thread.submit(talk, conversation))
+    talking.add_done_callback(lambda _: conversation.hold.shrink(0))
     thread.shutdown(wait=False)
     try:
         return await asyncio.shield(talking)

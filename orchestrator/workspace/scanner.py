@@ -110,6 +110,7 @@ class Scanner:
             self._path_bytes -= len(folder) + length
             if self._names < 0 or self._path_bytes < 0:
                 raise TooManyNames(self._settings)
+            self.talk.keep(200 + 4 * (len(folder) + length))  # at most, as Python objects
             name = os.fsdecode(raw)
             if kind == b"-":
                 listing.gone.append(name)
