@@ -7,6 +7,8 @@ among them, so the folder is safe to open.
 from contextlib import suppress
 from pathlib import Path
 
+from orchestrator.errors import SandboxError
+from orchestrator.text import one_line
 from orchestrator.workspace import screening
 from orchestrator.workspace.store import Content
 from orchestrator.workspace.tree import LINK, Tree, ancestors, compare
@@ -26,6 +28,21 @@ def acceptable(found: Tree) -> Tree:
 
 def _marks_repository(path: str) -> bool:
     return path.rpartition("/")[2].lower() == "head"
+
+
+def check_copies(run_folder: Path, kept: Tree, content: Content) -> None:
+    """Make a missing copy again. One that differs may hold the user's edits, so it is an error."""
+    for path, entry in kept.items():
+        copy = artifacts_of(run_folder) / path
+        if not copy.exists():
+            update(run_folder, {}, {path: entry}, content)
+        with copy.open("rb") as file:
+            same = all(file.read(len(piece)) == piece for piece in content.pieces(entry))
+            if not same or file.read(1):
+                raise SandboxError(
+                    f"{one_line(str(copy))} is not the artifact that the run saved. "
+                    "Delete it to get a fresh copy."
+                )
 
 
 def update(run_folder: Path, before: Tree, now: Tree, content: Content) -> None:

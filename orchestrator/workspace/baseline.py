@@ -1,6 +1,7 @@
 """The host's own record of what went into a sandbox. Changes are measured against it alone."""
 
 import functools
+import hashlib
 import json
 from collections import defaultdict
 from dataclasses import dataclass, field, fields
@@ -71,7 +72,11 @@ class Baseline:
 
     @classmethod
     def stored(cls, name: str) -> Self:
-        record = json.loads((store.shared() / f"{name}.json").read_bytes())
+        file = store.shared() / f"{name}.json"
+        data = file.read_bytes() if file.exists() else b""
+        if hashlib.sha256(data).hexdigest() != name:
+            raise store.damaged(file)
+        record = json.loads(data)
         record["files"] = {
             path: Entry(mode, oid, size, pack, offset)
             for pack, rows in record["files"].items()

@@ -84,8 +84,25 @@ def read(pack: BinaryIO, entry: Entry) -> Iterator[bytes]:
         last, length, _ = _BLOCK_HEADER.unpack(header)
         oid.update(data := pack.read(length))
         yield data
-    if oid.hexdigest() != entry.oid:
+    if not last or oid.hexdigest() != entry.oid:
         raise ValueError("the content does not match its hash")
+
+
+def is_whole(pack: BinaryIO, index: bytes, *, thorough: bool) -> bool:
+    """Whether an index is intact and its pack ends as it says. `thorough` reads the whole pack."""
+    checksum, body = index[-40:-20], pack.seek(0, os.SEEK_END) - 20
+    if body < 0 or hashlib.sha1(index[:-20]).digest() != index[-20:]:
+        return False
+    pack.seek(0 if thorough else body)
+    digest = hashlib.sha1()
+    while data := pack.read(min(_CHUNK, body - pack.tell())):
+        digest.update(data)
+    return pack.read() == checksum and (not thorough or digest.digest() == checksum)
+
+
+def holds_trees(pack: BinaryIO) -> bool:
+    """Whether its first object is a tree, as only in the pack of a baseline's commit."""
+    return [byte >> 4 & 7 for byte in pack.read(13)[12:]] == [_TYPES[b"tree"]]
 
 
 def add_trees(pack: Pack, files: Mapping[str, Entry]) -> bytes:

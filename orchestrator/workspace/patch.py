@@ -33,7 +33,7 @@ def lend(git: Scratch, changes: Mapping[str, Change], content: Content) -> None:
                 # Git would show one content, and `apply` would write the other.
                 raise SandboxError(f"{one_line(path)} is a SHA-1 collision. Discard this run.")
     for name in {entry.pack for entry in first.values()}:
-        git.link_pack(content.locate(name))
+        git.link_pack(content.whole(name))
 
 
 def write_patch(changes: Mapping[str, Change], content: Content, file: IO[bytes]) -> None:

@@ -40,6 +40,15 @@ def storing() -> Iterator[None]:
         ) from None
 
 
+def damaged(path: Path) -> SandboxError:
+    mend = (
+        "delete it and start a run on the same files, which stores them again"
+        if path.parent == shared()
+        else "remove the run with `orchestrator rm`"
+    )
+    return SandboxError(f"{path} is damaged or missing. Restore it, or {mend}.")
+
+
 class Shelf:
     """Adds files to one folder."""
 
@@ -116,6 +125,8 @@ class Claim(Shelf):
 
 def sweep(runs: Path) -> int:
     """Delete what no run in `runs` and no living process needs. Returns the bytes freed."""
+    from orchestrator.workspace.claims import needed_by  # which reads saves, and they this store
+
     if not shared().exists():
         return 0
     with storing(), _turn(fcntl.LOCK_EX):
@@ -127,9 +138,8 @@ def sweep(runs: Path) -> int:
                     fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
                 except BlockingIOError:
                     needed.update([claim.stem, *file.read().split()])
-        for claim in runs.glob(f"*/{RUN_CLAIM}"):
-            with suppress(FileNotFoundError):
-                needed.update(claim.read_text().split())
+        for folder in runs.glob("*/workspace"):
+            needed.update(needed_by(folder.parent))
         return prune(shared(), needed)
 
 
@@ -153,15 +163,27 @@ class Content:
         for folder in self._folders:
             if (path := folder / f"{pack}.pack").exists():
                 return path
-        raise SandboxError("The run's stored files are gone. Was it removed with `rm`?")
+        raise SandboxError(
+            f"The run's stored files are gone: there is no {pack}.pack in its folder or the store. "
+            "Restore it, unless the run was removed with `rm`."
+        )
+
+    def whole(self, pack: str, *, thorough: bool = False) -> Path:
+        """As `locate`, for a pack that git will read through its index."""
+        path = self.locate(pack)
+        index = path.with_suffix(".idx")
+        with path.open("rb") as file:
+            if not (index.exists() and packs.is_whole(file, index.read_bytes(), thorough=thorough)):
+                raise damaged(path.with_suffix(".*"))
+        return path
 
     def pieces(self, entry: Entry) -> Iterator[bytes]:
         path = self.locate(entry.pack)
         with path.open("rb") as pack:
             try:
                 yield from packs.read(pack, entry)
-            except ValueError as error:
-                raise SandboxError(f"{path} is damaged: {error}. Delete it.") from None
+            except ValueError:
+                raise damaged(path) from None
 
     def read(self, entry: Entry) -> bytes:
         return b"".join(self.pieces(entry))

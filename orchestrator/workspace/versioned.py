@@ -19,10 +19,13 @@ def read(path: Path) -> dict[str, Any] | None:
     with store.storing():
         try:
             record: dict[str, Any] = json.loads(path.read_bytes())
+            version = record.pop("version")
         except FileNotFoundError:
             return None
-        except ValueError:
-            raise SandboxError(f"{path} is damaged. `orchestrator rm` removes the run.") from None
-    if record.pop("version") != VERSION:
+        except (ValueError, LookupError, TypeError, AttributeError):
+            raise SandboxError(
+                f"{path} is damaged. Restore it, or remove the run with `orchestrator rm`."
+            ) from None
+    if version != VERSION:
         raise SandboxError(f"{path} was written by a newer version. Upgrade sandbox-orchestrator.")
     return record
