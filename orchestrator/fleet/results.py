@@ -2,6 +2,7 @@
 
 import fcntl
 import json
+import logging
 import os
 import secrets
 from dataclasses import asdict, dataclass, fields
@@ -10,7 +11,10 @@ from typing import Self
 
 from orchestrator.errors import ConfigError, SandboxError, Status
 from orchestrator.fleet.tasks import Task
+from orchestrator.records import batches
 from orchestrator.sandbox.task import Outcome
+
+log = logging.getLogger(__name__)
 
 VERSION = 1
 
@@ -41,9 +45,11 @@ class ResultsFile:
         """Names the batch in the spend ledger, so that one cap holds across reruns."""
         self._path = path
         self._earlier: dict[str, tuple[str, TaskResult]] = {}
+        self._lines = 0
 
     def __enter__(self) -> Self:
         if self._path:
+            is_new = not self._path.exists()
             try:
                 self._file = open(self._path, "a+b", buffering=0)
             except OSError as error:
@@ -51,7 +57,7 @@ class ResultsFile:
                     f"Cannot open {self._path}: {error.strerror}. Name another results file."
                 ) from None
             try:
-                self._take_over()
+                self._take_over(self._path, is_new)
             except BaseException:
                 self._file.close()
                 raise
@@ -78,14 +84,25 @@ class ResultsFile:
                 data = data[self._file.write(data) :]
         except OSError as error:
             raise SandboxError(f"Cannot write to {self._path}: {error.strerror}.") from None
+        self._lines += 1
+        batches.remember(self._path, self.batch, self._lines)
 
-    def _take_over(self) -> None:
+    def _take_over(self, path: Path, is_new: bool) -> None:
         try:
             fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             raise ConfigError(f"Another batch is writing {self._path}. Wait for it.") from None
         self._file.seek(0)
-        *lines, unfinished = self._file.readall().split(b"\n")
+        content = self._file.readall()
+        known = batches.recall(path, None if is_new else content)
+        self.batch = known or self.batch
+        if known and is_new:
+            log.warning(
+                "%s is gone, so every task runs again. A budget still counts what the batch has "
+                "spent: for a fresh one, name another results file.",
+                path,
+            )
+        *lines, unfinished = content.split(b"\n")
         if unfinished.startswith(b'{"version"') and not unfinished.rstrip().endswith(b"}"):
             os.truncate(self._file.fileno(), self._file.tell() - len(unfinished))  # a cut write
         elif unfinished:
@@ -93,8 +110,10 @@ class ResultsFile:
         for number, line in enumerate(lines, 1):
             if line.strip():
                 self._read(number, line)
+                self._lines += 1
         if unfinished and lines[-1:] == [unfinished]:
             self._file.write(b"\n")
+        batches.remember(path, self.batch, self._lines)
 
     def _read(self, number: int, line: bytes) -> None:
         try:

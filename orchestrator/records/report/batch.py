@@ -8,6 +8,7 @@ from typing import Literal
 from pydantic import BaseModel
 
 from orchestrator.errors import ConfigError, Status
+from orchestrator.records import batches
 from orchestrator.records.report.page import render
 
 
@@ -39,13 +40,16 @@ def _read(file: Path) -> tuple[list[_Result], float]:
     latest: dict[str, _Result] = {}
     spent = 0.0
     try:
-        with file.open("rb") as lines:
-            for number, line in enumerate(lines, 1):
-                if result := _parse(line, f"Line {number} of {file}", first=not latest):
-                    latest[result.id] = result
-                    spent += result.cost_usd or 0
+        content = file.read_bytes()
     except OSError as error:
-        raise ConfigError(f"Cannot read the results file {file}: {error.strerror}.") from None
+        raise ConfigError(
+            f"Cannot read the results file {file}: {error.strerror}. Check the path."
+        ) from None
+    batches.recall(file, content)
+    for number, line in enumerate(content.splitlines(keepends=True), 1):
+        if result := _parse(line, f"Line {number} of {file}", first=not latest):
+            latest[result.id] = result
+            spent += result.cost_usd or 0
     return list(latest.values()), spent
 
 
