@@ -1,5 +1,9 @@
-"""The host's Ed25519 key, which signs audit trails. The private half never leaves its file."""
+"""The host's Ed25519 key, which signs audit trails. The private half never leaves its file.
 
+The public half is kept beside it, so that trails still verify once the key is lost or replaced.
+"""
+
+import hashlib
 import os
 import tempfile
 from contextlib import suppress
@@ -10,40 +14,68 @@ from cryptography.hazmat.primitives import serialization as pem
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
 
 from orchestrator.config.paths import home
-from orchestrator.errors import ConfigError, SandboxError
+from orchestrator.errors import ConfigError, OrchestratorError, SandboxError
+from orchestrator.records.chain import HEAD_FILE
+from orchestrator.workspace.store import replace_durably
+
+_MEND = "Restore it, or get a new one with `orchestrator rebuild --accept-loss`."
 
 
 def signing_key() -> Ed25519PrivateKey:
-    """This host's key, made on first use."""
+    """This host's key. It is made on first use, and never in the place of one that was lost."""
     file = _key_file()
     try:
+        # Asked twice, since another process may make the key and use it in between.
+        if not file.exists() and _was_used() and not file.exists():
+            raise SandboxError(f"The key that signed this host's trails, {file}, is gone. {_MEND}")
         if not file.exists():
             _create(file)
-        key = pem.load_pem_private_key(file.read_bytes(), password=None)
+        key = _read(file)
     except OSError as error:
         raise SandboxError(f"Cannot use the audit key {file}: {error.strerror}.") from None
-    except (ValueError, TypeError, UnsupportedAlgorithm):
-        key = None
-    if not isinstance(key, Ed25519PrivateKey):
-        raise ConfigError(
-            f"{file} is not an Ed25519 private key. Restore it, or remove it to get a new one."
-        )
+    if key is None:
+        raise ConfigError(f"{file} is not an Ed25519 private key. {_MEND}")
+    public, copy = _encode(key.public_key()), _public_file(key.public_key())
+    with suppress(OSError):  # the folder may be read-only
+        if not copy.exists() or copy.read_bytes() != public:
+            replace_durably(copy, public)
     return key
+
+
+def is_lost() -> bool:
+    return _read(_key_file()) is None if _key_file().exists() else _was_used()
+
+
+def replace_lost(aside: Path) -> None:
+    with suppress(FileNotFoundError):
+        _key_file().rename(aside / _key_file().name)
+    _create(_key_file())
+    signing_key()
 
 
 def own_public_key() -> Ed25519PublicKey:
     """Makes no key: a new one could only call every trail forged."""
     if not _key_file().exists():
         raise ConfigError(
-            "This host has no audit key. Run `orchestrator audit key > host.pem` on the host that "
-            "wrote the trail, and give that file to `audit verify --key`."
+            f"This host has no audit key. Restore {_key_file()}, or run `orchestrator audit key > "
+            "host.pem` on the host that wrote the trail and give that to `audit verify --key`."
         )
     return signing_key().public_key()
 
 
+def known_keys() -> list[Ed25519PublicKey]:
+    """Each public key in the key folder: this host's, its earlier ones, and any put there."""
+    try:
+        own = [own_public_key()]
+    except OrchestratorError:
+        if not _public_files():
+            raise
+        own = []
+    return own + [read_public_key(f) for f in _public_files() if f not in map(_public_file, own)]
+
+
 def export_public_key() -> str:
-    key = signing_key().public_key()
-    return key.public_bytes(pem.Encoding.PEM, pem.PublicFormat.SubjectPublicKeyInfo).decode()
+    return _encode(signing_key().public_key()).decode()
 
 
 def read_public_key(file: Path) -> Ed25519PublicKey:
@@ -54,12 +86,37 @@ def read_public_key(file: Path) -> Ed25519PublicKey:
     except (ValueError, UnsupportedAlgorithm):
         key = None
     if not isinstance(key, Ed25519PublicKey):
-        raise ConfigError(f"{file} is not the public key that `orchestrator audit key` prints.")
+        raise ConfigError(
+            f"{file} is not the public key that `orchestrator audit key` prints. Restore it."
+        )
     return key
 
 
 def _key_file() -> Path:
     return home() / "keys" / "audit.pem"
+
+
+def _public_file(key: Ed25519PublicKey) -> Path:
+    return _key_file().with_name(f"{hashlib.sha256(_encode(key)).hexdigest()[:16]}.pub")
+
+
+def _public_files() -> list[Path]:
+    return sorted(_key_file().parent.glob("*.pub"))
+
+
+def _was_used() -> bool:
+    return bool(_public_files()) or any(home().glob(f"runs/*/{HEAD_FILE}"))
+
+
+def _encode(key: Ed25519PublicKey) -> bytes:
+    return key.public_bytes(pem.Encoding.PEM, pem.PublicFormat.SubjectPublicKeyInfo)
+
+
+def _read(file: Path) -> Ed25519PrivateKey | None:
+    with suppress(ValueError, TypeError, UnsupportedAlgorithm):
+        key = pem.load_pem_private_key(file.read_bytes(), password=None)
+        return key if isinstance(key, Ed25519PrivateKey) else None
+    return None
 
 
 def _create(file: Path) -> None:

@@ -28,11 +28,11 @@ class Finding:
 
 
 def verify(
-    folder: Path, key: Ed25519PublicKey, *, run: str | None = None, last_hash: str | None = None
+    folder: Path, *keys: Ed25519PublicKey, run: str | None = None, last_hash: str | None = None
 ) -> Finding:
     """Check the trail in `folder`. `run` and `last_hash` are what the run store says, if known."""
     live = has_writer(folder)  # asked first: a writer that has gone cannot come back
-    heads = (_read_head(folder, key) for _ in range(_HEAD_READS if live else 1))
+    heads = (_read_head(folder, key) for _ in range(_HEAD_READS if live else 1) for key in keys)
     head = next(filter(None, heads), None)
     if head is None:
         return Finding("tampered", "The head is missing, was changed, or is signed by another key.")
