@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -11,7 +10,7 @@ import click
 
 from orchestrator.cli import output
 from orchestrator.cli.options import json_flag, run_argument, with_config
-from orchestrator.errors import ConfigError, Status
+from orchestrator.errors import ConfigError, OrchestratorError
 from orchestrator.text import one_line
 
 if TYPE_CHECKING:
@@ -39,14 +38,25 @@ def audit() -> None:
 @with_config
 def show(config: SandboxConfig, run: str, as_json: bool) -> None:
     """Print a run's events; with --json, whole and one to a line."""
+    from orchestrator.records.soundness import require_trail
     from orchestrator.records.verify import read_events
-    from orchestrator.records.wording import summarise
 
-    folder, _ = _locate(config, run)
+    folder, record = _locate(config, run)
     if as_json:
         for event in read_events(folder):
             output.print_json(event)
-        return
+    else:
+        _tabulate(folder)
+    if record:
+        require_trail(folder, record.audit_hash)
+    else:
+        output.note("These events were not verified. `audit verify` does that.")
+
+
+def _tabulate(folder: Path) -> None:
+    from orchestrator.records.verify import read_events
+    from orchestrator.records.wording import summarise
+
     rows = []
     for event in read_events(folder):
         words = summarise(event)
@@ -77,9 +87,9 @@ def verify(config: SandboxConfig, run: str, key_file: Path | None, as_json: bool
     from orchestrator.records.wording import count
 
     folder, record = _locate(config, run)
-    key = keys.read_public_key(key_file) if key_file else keys.own_public_key()
+    known = [keys.read_public_key(key_file)] if key_file else keys.known_keys()
     run_id, last_hash = (record.id, record.audit_hash) if record else (None, None)
-    finding = trails.verify(folder, key, run=run_id, last_hash=last_hash)
+    finding = trails.verify(folder, *known, run=run_id, last_hash=last_hash)
     if as_json:
         output.print_json(dataclasses.asdict(finding))
     elif finding.state == "tampered":
@@ -88,7 +98,9 @@ def verify(config: SandboxConfig, run: str, key_file: Path | None, as_json: bool
         events = count(finding.events, "event")
         output.result(f"{_STATES[finding.state]}: {events} of run {finding.run}. {finding.detail}")
     if finding.state == "tampered":
-        sys.exit(Status.FAILED.exit_code)
+        raise OrchestratorError(
+            f"The trail in {folder} does not verify. Restore it, or check which key signed it."
+        )
 
 
 @audit.command()

@@ -13,7 +13,7 @@ import click
 
 from orchestrator.cli import output
 from orchestrator.cli.options import json_flag, run_argument, with_config
-from orchestrator.errors import OrchestratorError
+from orchestrator.errors import OrchestratorError, SandboxError
 from orchestrator.text import one_line, printable
 
 if TYPE_CHECKING:
@@ -27,17 +27,23 @@ _COLOURS = {"+": "green", "-": "red", "@": "cyan"}
 _include_held = click.option(
     "--include-held", is_flag=True, help="Also take the changes that could run on this machine."
 )
+_unverified = click.option(
+    "--unverified",
+    is_flag=True,
+    help="Go on though the audit trail does not vouch for the changes.",
+)
 
 
 @click.command()
 @run_argument
 @_include_held
+@_unverified
 @with_config
-def diff(config: SandboxConfig, run: str, include_held: bool) -> None:
+def diff(config: SandboxConfig, run: str, include_held: bool, unverified: bool) -> None:
     """Print a run's changes as a patch for `git apply`."""
     from orchestrator.cli import caveats
 
-    record, changes = _load(config, run)
+    record, changes = _load(config, run, unverified)
     if sys.stdout.isatty():
         _show(changes, include_held)
     else:
@@ -67,6 +73,7 @@ def diff(config: SandboxConfig, run: str, include_held: bool) -> None:
     is_flag=True,
     help="With --branch, run the git filters that the repository's own settings name.",
 )
+@_unverified
 @json_flag
 @with_config
 def apply(
@@ -76,10 +83,11 @@ def apply(
     branch: str | None,
     to: str | None,
     trust_filters: bool,
+    unverified: bool,
     as_json: bool,
 ) -> None:
     """Make a run's changes in your folder: all of them or, on a conflict, none."""
-    _, changes = _load(config, run)
+    _, changes = _load(config, run, unverified)
     paths = changes.apply(
         include_held=include_held, branch=branch, to=to, trust_filters=trust_filters
     )
@@ -104,30 +112,29 @@ def apply(
 @with_config
 def rm(config: SandboxConfig, runs: tuple[str, ...]) -> None:
     """Delete runs: their changes, transcripts and audit trails."""
-    from orchestrator.config.paths import runs_folder
     from orchestrator.records.runs import RunStore
-    from orchestrator.workspace.store import sweep
 
     store = RunStore(config.records)
     run_ids = dict.fromkeys(store.find(run).id for run in runs)
+    for run_id in run_ids:
+        store.remove(run_id)
+        output.note(f"Removed run {run_id}.")
     try:
-        for run_id in run_ids:
-            store.remove(run_id)
-            output.note(f"Removed run {run_id}.")
-    finally:
-        sweep(runs_folder())
+        store.sweep()
+    except SandboxError as error:  # the runs are gone, as was asked
+        output.note(one_line(str(error)), "yellow")
 
 
-def _load(config: SandboxConfig, run: str) -> tuple[RunRecord, Changes]:
+def _load(config: SandboxConfig, run: str, unverified: bool) -> tuple[RunRecord, Changes]:
     """The run and its changes, once the user has been told what they may not expect of it."""
     from orchestrator.cli import caveats
     from orchestrator.records.runs import RunStore
-    from orchestrator.workspace.changes import Changes
 
     store = RunStore(config.records)
     record = store.find(run)
-    record.require_folder()
-    changes = Changes.load(record.folder)
+    changes = record.changes(unverified=unverified)
+    if unverified:
+        output.note("These changes were not checked against the audit trail.", "yellow")
     if run == "last":
         _warn(caveats.of_last(record, changes, store))
     _warn(caveats.of_ending(record))

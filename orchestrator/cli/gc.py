@@ -22,10 +22,9 @@ def gc(config: SandboxConfig, dry_run: bool, as_json: bool) -> None:
     import asyncio
 
     from orchestrator.cli import output
-    from orchestrator.config.paths import runs_folder
-    from orchestrator.errors import ConfigError
+    from orchestrator.errors import ConfigError, OrchestratorError
+    from orchestrator.records.runs import RunStore
     from orchestrator.records.wording import size
-    from orchestrator.workspace.store import sweep
 
     try:
         backend = importlib.import_module(f"orchestrator.backends.{config.backend}.gc")
@@ -35,12 +34,17 @@ def gc(config: SandboxConfig, dry_run: bool, as_json: bool) -> None:
             f"Install the [{config.backend}] extra."
         ) from None
     lines = asyncio.run(backend.collect(config, dry_run))
-    if not dry_run and (freed := sweep(runs_folder())):
-        lines.append(f"{size(freed)} of workspace files: no run needs them")
+    fault = None
+    try:
+        if not dry_run and (freed := RunStore(config.records).sweep()):
+            lines.append(f"{size(freed)} of workspace files: no run needs them")
+    except OrchestratorError as error:  # first say what has gone from the back end
+        fault = error
     if as_json:
         output.print_json({"dry_run": dry_run, "removed": lines})
-        return
-    for line in lines:
+    for line in [] if as_json else lines:
         output.result(f"{'Would remove' if dry_run else 'Removed'} {line}")
-    if not lines:
+    if fault:
+        raise fault
+    if not (lines or as_json):
         output.note(f"There is nothing to remove{' from the back end' if dry_run else ''}.")

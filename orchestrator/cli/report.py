@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+import tempfile
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -31,6 +33,7 @@ def report(config: SandboxConfig, run: str, file: Path | None) -> None:
 
     RUN is an id, a unique prefix, `last`, or the results file of a batch.
     """
+    record = None
     if "." in run or "/" in run:
         from orchestrator.records.report.batch import batch_report
 
@@ -41,7 +44,14 @@ def report(config: SandboxConfig, run: str, file: Path | None) -> None:
 
         record = RunStore(config.records).find(run)
         page, usual = run_report(record), record.folder / "report.html"
-    file = file or usual
+    if file is None and not os.access(usual.parent, os.W_OK):
+        file = Path(tempfile.mkdtemp(prefix="orchestrator-report-"), usual.name)
+    _write(page, file or usual)
+    if record:
+        record.changes()  # the page shows any damage, and this makes it an error too
+
+
+def _write(page: str, file: Path) -> None:
     if file == Path("-"):
         click.echo(page.encode())
         return

@@ -9,7 +9,7 @@ import click
 
 from orchestrator.cli import output
 from orchestrator.cli.options import json_flag, run_argument, with_config
-from orchestrator.errors import Status
+from orchestrator.errors import OrchestratorError, Status
 from orchestrator.text import one_line
 
 if TYPE_CHECKING:
@@ -54,8 +54,9 @@ def runs(
     found = RunStore(config.records).list(
         user=user, tenant=tenant, status=Status(status) if status else None, limit=limit or None
     )
+    faults: list[OrchestratorError] = []
     if as_json:
-        output.print_json([_as_json(record) for record in found])
+        output.print_json([_as_json(record, faults) for record in found])
     elif not found:
         output.note("No runs match." if user or tenant or status else "There are no runs yet.")
     else:
@@ -68,13 +69,15 @@ def runs(
                 money(record.cost_usd),
                 len(record.changed_files),
                 _folder(record.workspace),
-                one_line(_purpose(record), 48),
+                one_line(_purpose(record, faults), 48),
             )
             for record in found
         ]
         output.table(
             ("RUN", "STARTED", "STATUS", "USER", "COST", "FILES", "WORKSPACE", "PROMPT"), rows
         )
+    if faults:
+        raise faults[0]
 
 
 @click.command()
@@ -84,15 +87,25 @@ def runs(
 def show(config: SandboxConfig, run: str, as_json: bool) -> None:
     """Show how a run went. RUN is an id, a unique prefix or `last`."""
     from orchestrator.records.runs import RunStore
-    from orchestrator.records.wording import duration, money
 
     record = RunStore(config.records).find(run)
+    faults: list[OrchestratorError] = []
     if as_json:
-        output.print_json(_as_json(record))
-        return
+        output.print_json(_as_json(record, faults))
+    else:
+        _describe(record, faults)
+    if record.ours or record.folder.is_dir():
+        record.changes()  # raises if the run is damaged
+    if faults:
+        raise faults[0]
+
+
+def _describe(record: RunRecord, faults: list[OrchestratorError]) -> None:
+    from orchestrator.records.wording import duration, money
+
     files, ended = record.changed_files, record.ended_at
     more = f" and {len(files) - _FILES_SHOWN} more" if len(files) > _FILES_SHOWN else ""
-    prompt, command = record.asked()
+    prompt, command = _asked(record, faults)
     facts = {
         "Run": record.id,
         "Status": record.status,
@@ -124,14 +137,26 @@ def _folder(workspace: str | None) -> str:
     return workspace if len(workspace) <= _FOLDER_WIDTH else f"…{workspace[1 - _FOLDER_WIDTH :]}"
 
 
-def _purpose(record: RunRecord) -> str:
-    prompt, command = record.asked()
+def _asked(record: RunRecord, faults: list[OrchestratorError]) -> tuple[str | None, str | None]:
+    """One damaged run must not hide the others, so its error waits until they are printed."""
+    try:
+        return record.asked()
+    except OrchestratorError as error:
+        faults.append(error)
+        return None, None
+
+
+def _purpose(record: RunRecord, faults: list[OrchestratorError]) -> str:
+    known = len(faults)
+    prompt, command = _asked(record, faults)
+    if len(faults) > known:
+        return "(damaged)"
     text = prompt or (f"$ {command}" if command else f"({record.error or 'no prompt'})")
     return f"(resumes {record.parent[:6]}) {text}" if record.parent else text
 
 
-def _as_json(record: RunRecord) -> dict[str, Any]:
-    prompt, command = record.asked()
+def _as_json(record: RunRecord, faults: list[OrchestratorError]) -> dict[str, Any]:
+    prompt, command = _asked(record, faults)
     return {
         "run_id": record.id,
         "status": record.status,

@@ -67,17 +67,27 @@ class Exhausted:
 
 def accounts_for(budget: Budget, run_id: str, principal: Principal, now: datetime) -> list[Account]:
     """The accounts that a request made `now`, in UTC, is charged to."""
-    tenant = principal.tenant or ""
+    return accounts_of(run_id, principal.user, principal.tenant, budget.group, now)
+
+
+def accounts_of(
+    run_id: str, user: str, tenant: str | None, group: str | None, now: datetime
+) -> list[Account]:
+    """The run always has one: it tells `rebuild` how much of the run is counted already."""
     accounts = [
-        Account(scope, tenant, name, period)
-        for scope, name in [("user", principal.user), ("tenant", "")]
+        Account(scope, tenant or "", name, period)
+        for scope, name in [("user", user), ("tenant", "")]
         for period in (f"{now:%Y-%m-%d}", f"{now:%Y-%m}")
     ]
-    if budget.run_usd is not None:
-        accounts.append(Account("run", tenant, run_id))
-    if budget.group is not None:
-        accounts.append(Account("group", "", budget.group))
+    accounts.append(Account("run", tenant or "", run_id))
+    if group is not None:
+        accounts.append(Account("group", "", group))
     return accounts
+
+
+def removal_of(run_id: str) -> Account:
+    """Holds no money. It says that the ledger had counted all of a run when its row went."""
+    return Account("run", "", run_id, "removed")
 
 
 def cap_on(account: Account, budget: Budget) -> Cap | None:

@@ -14,8 +14,9 @@ from functools import cache
 import sqlalchemy as sa
 
 from orchestrator.records.caps import Account, Balance, Cap, Exhausted, Need, Wait, allot
-from orchestrator.records.database import transaction
+from orchestrator.records.database import transaction, writing
 from orchestrator.records.ledger_schema import accounts, holds
+from orchestrator.records.witness import NOBODY, count
 
 # A hold that is not renewed for this long belongs to a dead process. It also bounds how far the
 # clocks of hosts that share a ledger may differ.
@@ -44,13 +45,14 @@ class Ledger:
         self, charged: Sequence[Account], caps: Sequence[Cap], need: Need, owed: int
     ) -> Hold | Wait | Exhausted:
         """Hold as much of `need` as every cap has room for, to be renewed until it is settled."""
-        with transaction(self._database) as connection:
-            before = _post(connection, charged, held=need.most)  # the usual outcome, and the lock
+        with writing(self._database) as write:
+            connection = write.connection
+            before = post(connection, charged, held=need.most)  # the usual outcome, and the lock
             standing = [(cap, Balance(cap.account, *before[cap.account.key])) for cap in caps]
             outcome = allot(need, standing)
             if isinstance(outcome, int):
                 if outcome < need.most:
-                    _post(connection, charged, held=outcome - need.most)
+                    post(connection, charged, held=outcome - need.most)
                 hold = Hold(secrets.token_hex(16), charged, outcome, min(owed, outcome))
                 connection.execute(_OPEN, _row(hold))
                 return hold
@@ -62,24 +64,24 @@ class Ledger:
     def renew(self, hold: Hold, owed: int) -> bool:
         """Extend the lease. False if it was too late, and the room may be someone else's."""
         renewal = {"owed": owed, "expires_at": datetime.now(UTC) + LEASE}
-        with transaction(self._database) as connection:
-            found = connection.execute(holds.update().where(holds.c.id == hold.id), renewal)
+        with writing(self._database) as write:
+            found = write.connection.execute(holds.update().where(holds.c.id == hold.id), renewal)
         if found.rowcount:
             hold.owed = owed
         return bool(found.rowcount)
 
     def settle(self, hold: Hold, cost: int) -> None:
         """Give the room back and charge `cost`, in place of anything charged for abandonment."""
-        with transaction(self._database) as connection:
-            if connection.execute(_CLOSE, {"hold": hold.id}).rowcount:
-                _post(connection, hold.accounts, spent=cost, held=-hold.amount)
-            else:
-                _post(connection, hold.accounts, spent=cost - hold.owed)
+        with writing(self._database) as write:
+            was_held = write.connection.execute(_CLOSE, {"hold": hold.id}).rowcount
+            write.spent, held = (cost, -hold.amount) if was_held else (cost - hold.owed, 0)
+            post(write.connection, hold.accounts, spent=write.spent, held=held)
 
     def charge(self, charged: Sequence[Account], cost: int) -> None:
         """Record a request that no cap applied to."""
-        with transaction(self._database) as connection:
-            _post(connection, charged, spent=cost)
+        with writing(self._database) as write:
+            write.spent = cost
+            post(write.connection, charged, spent=cost)
 
     def collect_abandoned(self) -> None:
         """Settle each hold whose lease has run out, at the most that it can have cost."""
@@ -91,7 +93,8 @@ class Ledger:
                 take = holds.delete().where(holds.c.id == hold_id, expired).returning(holds)
                 if row := connection.execute(take).first():
                     charged = [Account(*fields) for fields in row.accounts]
-                    _post(connection, charged, spent=row.owed, held=-row.amount)
+                    post(connection, charged, spent=row.owed, held=-row.amount)
+                    count(connection, NOBODY, spent=row.owed)
 
     def balances(self, periods: Sequence[str]) -> list[Balance]:
         """Users and tenants on these days or in these months; for an empty period, groups."""
@@ -104,7 +107,7 @@ class Ledger:
             ]
 
 
-def _post(
+def post(
     connection: sa.Connection, charged: Sequence[Account], spent: int = 0, held: int = 0
 ) -> dict[str, tuple[int, int]]:
     """Add to each account, and return by key what it had spent and held before."""
@@ -116,9 +119,9 @@ def _post(
 
 
 @cache
-def _addition(count: int) -> sa.TextClause:
+def _addition(number: int) -> sa.TextClause:
     """Both databases spell this alike, but SQLAlchemy has it only in each one's own dialect."""
-    rows = (", ".join(f":{name}{n}" for name in _DESCRIPTION) for n in range(count))
+    rows = (", ".join(f":{name}{n}" for name in _DESCRIPTION) for n in range(number))
     return sa.text(
         f"INSERT INTO spend_accounts ({', '.join(_DESCRIPTION)}, spent, held) "
         f"VALUES {', '.join(f'({row}, :spent, :held)' for row in rows)} "

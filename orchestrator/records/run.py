@@ -1,17 +1,20 @@
 """A run in progress. Its row and its trail are kept in step, and neither is given a secret."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
 
 import sqlalchemy as sa
 
 from orchestrator.config.base import MIB
-from orchestrator.errors import Status
+from orchestrator.errors import SandboxError, Status
 from orchestrator.policy.principal import Principal
 from orchestrator.records.audit import AuditTrail
-from orchestrator.records.database import transaction
+from orchestrator.records.database import writing
 from orchestrator.records.schema import runs, sessions
+from orchestrator.records.soundness import fingerprint
+from orchestrator.workspace.saves import Save
 
 TEXT_ROOM = 2 * MIB  # a stored prompt or result keeps half of this many characters
 _SESSION_ROOM = 256  # the container names its sessions, and an index entry has a size limit
@@ -37,7 +40,8 @@ class Run:
         if session_id is not None:
             kept = self.trail.excerpt(session_id, _SESSION_ROOM)
             pair = {"run_id": self.id, "session_id": kept}
-            with transaction(self.database) as connection:
+            with writing(self.database) as write:
+                connection = write.connection
                 connection.execute(runs.update().where(runs.c.id == self.id), {"session_id": kept})
                 connection.execute(sessions.delete().filter_by(**pair))
                 connection.execute(sessions.insert(), pair)
@@ -66,7 +70,7 @@ class Run:
         try:
             audit_hash = None
             try:
-                audit_hash = self.trail.seal("run.ended", **outcome)
+                audit_hash = self.trail.seal("run.ended", **outcome, **self._saved())
             finally:
                 now = datetime.now(UTC)
                 self._store(
@@ -75,9 +79,15 @@ class Run:
         finally:
             self.trail.close()  # last: a row that says "running" with no writer has crashed
 
+    def _saved(self) -> dict[str, str]:
+        with suppress(SandboxError):  # whoever reads the save will be told
+            if save := Save.read(self.folder):
+                return {"save_sha256": fingerprint(save)}
+        return {}
+
     def _keep(self, text: str | None) -> object:
         return self.trail.excerpt(text, TEXT_ROOM)
 
     def _store(self, **values: object) -> None:
-        with transaction(self.database) as connection:
-            connection.execute(runs.update().where(runs.c.id == self.id), values)
+        with writing(self.database) as write:
+            write.connection.execute(runs.update().where(runs.c.id == self.id), values)

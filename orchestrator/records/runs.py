@@ -3,12 +3,13 @@
 Rows may be shared between hosts. Only the host with a run's folder can tell that it has crashed.
 """
 
+import fcntl
 import os
 import secrets
 import shutil
 import socket
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from itertools import islice
@@ -20,17 +21,31 @@ import sqlalchemy as sa
 from orchestrator.config.paths import runs_folder
 from orchestrator.config.policy import PolicySettings
 from orchestrator.config.records import RecordsSettings
-from orchestrator.errors import ConfigError, SandboxError, Status
+from orchestrator.errors import ConfigError, OrchestratorError, SandboxError, Status
 from orchestrator.policy.principal import Principal
 from orchestrator.policy.redaction import Redactor
-from orchestrator.records import telemetry
+from orchestrator.records import soundness, telemetry
 from orchestrator.records.audit import AuditTrail, Event, has_writer
-from orchestrator.records.database import open_database, transaction
+from orchestrator.records.caps import removal_of
+from orchestrator.records.database import (
+    Write,
+    is_ours,
+    open_database,
+    require_writable,
+    transaction,
+    writing,
+)
+from orchestrator.records.ledger import post
 from orchestrator.records.run import TEXT_ROOM, Run
 from orchestrator.records.schema import runs, sessions
+from orchestrator.records.spending import Spending, note_of
 from orchestrator.records.verify import read_events
+from orchestrator.records.witness import locked
 from orchestrator.records.wording import summarise
 from orchestrator.text import one_line
+from orchestrator.workspace.changes import Changes
+from orchestrator.workspace.claims import require_content
+from orchestrator.workspace.store import sweep
 
 __all__ = ["Run", "RunRecord", "RunStore"]
 
@@ -59,27 +74,49 @@ class RunRecord:
     changed_files: list[str]
     patch_sha256: str | None
     audit_hash: str | None
+    ours: bool
+    """Its folder belongs in this state folder. Otherwise another host has it."""
 
     def asked(self) -> tuple[str | None, str | None]:
         """The run's prompt or, if it had none, its first command. The row may hold neither."""
-        if self.prompt:
+        if self.prompt or not (self.ours or self.folder.is_dir()):
             return self.prompt, None
-        command = None
-        with suppress(ConfigError):  # one unreadable trail must not spoil a whole list
-            for event in islice(read_events(self.folder), _OPENING_EVENTS):
-                if event["kind"] == "agent.prompt":
-                    return summarise(event).detail, None
-                if event["kind"] == "command.started":
-                    command = command or summarise(event).detail
+        self.require_folder()
+        command, last, events = None, None, read_events(self.folder)
+        for event in islice(events, _OPENING_EVENTS):
+            last = event["kind"]
+            if event["kind"] == "agent.prompt":
+                return summarise(event).detail, None
+            if event["kind"] == "command.started":
+                command = command or summarise(event).detail
+        if next(events, None) is None and last != "run.ended":
+            soundness.require_trail(self.folder, self.audit_hash)  # the rest may have been cut off
         return None, command
 
     def require_folder(self) -> None:
-        """Raise ConfigError unless the run's trail and changes are on this host."""
-        if not self.folder.is_dir():
-            raise ConfigError(
-                f"The files of run {self.id} are not at {self.folder}. It ran on {self.host}: "
-                "look there, or copy its folder here."
+        """Raise unless the run's trail and changes are on this host."""
+        if self.folder.is_dir():
+            return
+        if self.ours:
+            raise SandboxError(
+                f"The folder of run {self.id}, {self.folder}, is gone. Restore it, or forget the "
+                f"run with `orchestrator rm {self.id}`."
             )
+        raise ConfigError(
+            f"The files of run {self.id} are not at {self.folder}. It ran on {self.host}: "
+            "look there, or copy its folder here."
+        )
+
+    def changes(self, *, unverified: bool = False) -> Changes:
+        """The run's last save, checked against its trail, and the trail against this row."""
+        self.require_folder()
+        save = soundness.checked_save(self.folder, last_hash=self.audit_hash, unverified=unverified)
+        return Changes(save, stored=True, unverified=unverified)
+
+    def require_resumable(self) -> None:
+        """Raise unless the trail, the save and all the content that it starts from are whole."""
+        self.require_folder()
+        require_content(soundness.checked_save(self.folder, last_hash=self.audit_hash))
 
 
 class RunStore:
@@ -97,25 +134,26 @@ class RunStore:
         workspace: str | None = None,
         prompt: str | None = None,
         parent: str | None = None,
+        group: str | None = None,
         on_event: Callable[[Event], None] | None = None,
         redactor: Redactor | None = None,
     ) -> Run:
         """Start a run's records. What `redactor` knows stays out of them from the first event."""
         folder = self._folders / secrets.token_hex(8)
         try:
-            self._folders.mkdir(mode=0o700, exist_ok=True)
-            folder.mkdir(mode=0o700)
-            try:
-                trail = AuditTrail(
-                    folder,
-                    principal,
-                    redactor=redactor or Redactor(PolicySettings()),
-                    max_bytes=self._settings.audit_size,
-                    observers=[each for each in (telemetry.observer(), on_event) if each],
-                )
-            except BaseException:
-                shutil.rmtree(folder, ignore_errors=True)  # with no row, `rm` could not find it
-                raise
+            with self._no_rebuild():
+                folder.mkdir(mode=0o700)
+                try:
+                    trail = AuditTrail(
+                        folder,
+                        principal,
+                        redactor=redactor or Redactor(PolicySettings()),
+                        max_bytes=self._settings.audit_size,
+                        observers=[each for each in (telemetry.observer(), on_event) if each],
+                    )
+                except BaseException:
+                    shutil.rmtree(folder, ignore_errors=True)  # with no row, `rm` cannot find it
+                    raise
         except OSError as error:
             raise SandboxError(
                 f"Cannot make the run's folder {folder}: {error.strerror}. "
@@ -128,7 +166,7 @@ class RunStore:
             "workspace": workspace,
             "parent": parent,
         }
-        row = {
+        row: dict[str, Any] = {
             "id": folder.name,
             "status": Status.RUNNING.value,
             "user_name": principal.user,
@@ -139,9 +177,12 @@ class RunStore:
             "changed_files": [],
         }
         try:
-            trail.record("run.started", **facts, attributes=principal.attributes, prompt=prompt)
-            with transaction(self._database) as connection:
-                connection.execute(runs.insert(), row | facts)
+            trail.record(
+                "run.started", **facts, attributes=principal.attributes, prompt=prompt, group=group
+            )
+            with writing(self._database) as write:
+                write.connection.execute(runs.insert(), row | facts | {"home": write.home})
+                write.runs = 1
         except BaseException:
             trail.close()
             shutil.rmtree(folder, ignore_errors=True)
@@ -183,42 +224,73 @@ class RunStore:
         record = self.find(run_id)
         if has_writer(record.folder):
             raise ConfigError(f"Run {record.id} is still running. Stop it, then remove it.")
+        require_writable(self._database)
         try:
-            if record.folder.exists():
-                shutil.rmtree(record.folder)
+            with self._no_rebuild():
+                if record.folder.exists():
+                    if not note_of(record.folder).exists():  # from an attempt that was cut short
+                        spending_of(record.folder).write(note_of(record.folder))
+                    shutil.rmtree(record.folder)
+                with writing(self._database) as write:
+                    forget(write, record.id)
         except OSError as error:
             raise SandboxError(f"Cannot remove {record.folder}: {error.strerror}.") from None
-        with transaction(self._database) as connection:
-            connection.execute(runs.delete().where(runs.c.id == record.id))
-            connection.execute(sessions.delete().filter_by(run_id=record.id))
+
+    def sweep(self) -> int:
+        """Delete the stored files that no run needs. Returns the bytes freed."""
+        require_writable(self._database)
+        self._folders.mkdir(mode=0o700, exist_ok=True)
+        with locked(self._folders, fcntl.LOCK_EX), transaction(self._database) as connection:
+            ours = set(connection.scalars(sa.select(runs.c.id).where(is_ours(self._database))))
+            gone = sorted(ours.difference(os.listdir(self._folders)))
+        if gone:
+            raise SandboxError(
+                f"No stored files were removed: the folder of run {gone[0]} is gone, and may need "
+                f"them. Restore it, or forget the run with `orchestrator rm {gone[0]}`, or all "
+                f"{len(gone):,} such with `orchestrator rebuild --accept-loss`."
+            )
+        return sweep(self._folders)
+
+    @contextmanager
+    def _no_rebuild(self) -> Iterator[None]:
+        self._folders.mkdir(mode=0o700, exist_ok=True)
+        with locked(self._folders, fcntl.LOCK_SH):
+            yield
 
     def _newest_here(self, *conditions: sa.ColumnElement[bool]) -> RunRecord | None:
-        query = sa.select(runs.c.id).where(*conditions).order_by(runs.c.started_at.desc())
-        with transaction(self._database) as connection, connection.scalars(query) as ids:
-            newest = next((each for each in ids if (self._folders / each).is_dir()), None)
+        """One whose folder is gone still counts, or an older run would pass for it."""
+        query = sa.select(runs.c.id, is_ours(self._database)).where(*conditions)
+        query = query.order_by(runs.c.started_at.desc())
+        with transaction(self._database) as connection, connection.execute(query) as rows:
+            newest = next((run for run, ours in rows if self._is_here(run, ours)), None)
         return next(iter(self._select(runs.c.id == newest, limit=1)), None)
 
     def _select(self, *conditions: sa.ColumnElement[bool], limit: int | None) -> list[RunRecord]:
         self._mark_crashed()
-        query = runs.select().where(*conditions).order_by(runs.c.started_at.desc()).limit(limit)
+        query = sa.select(runs, is_ours(self._database).label("ours")).where(*conditions)
+        query = query.order_by(runs.c.started_at.desc()).limit(limit)
         with transaction(self._database) as connection:
             return [self._record(dict(row)) for row in connection.execute(query).mappings()]
 
     def _mark_crashed(self) -> None:
         running = runs.c.status == Status.RUNNING.value
+        query = sa.select(runs.c.id, is_ours(self._database)).where(running)
         with transaction(self._database) as connection:
-            for run_id in connection.scalars(sa.select(runs.c.id).where(running)).all():
-                folder = self._folders / run_id
-                if folder.is_dir() and not has_writer(folder):
+            for run_id, ours in connection.execute(query).all():
+                if self._is_here(run_id, ours) and not has_writer(self._folders / run_id):
                     # Still "running", or it ended honestly between the query and the probe.
                     crashed = runs.update().where(runs.c.id == run_id, running)
                     connection.execute(crashed, {"status": Status.CRASHED.value})
+
+    def _is_here(self, run_id: str, ours: bool | None) -> bool:
+        return ours or (self._folders / run_id).is_dir()
 
     def _record(self, row: dict[str, Any]) -> RunRecord:
         principal = Principal(
             user=row.pop("user_name"), tenant=row.pop("tenant"), attributes=row.pop("attributes")
         )
-        status = Status(row.pop("status"))
+        status, row["ours"] = Status(row.pop("status")), bool(row["ours"])
+        del row["home"]
         return RunRecord(
             **row, status=status, principal=principal, folder=self._folders / row["id"]
         )
@@ -233,6 +305,21 @@ class RunStore:
     ) -> list[RunRecord]:
         """Runs, newest first."""
         return self._select(*_equal(user_name=user, tenant=tenant, status=status), limit=limit)
+
+
+def spending_of(folder: Path) -> Spending:
+    try:
+        verified = soundness.examine(folder).state != "tampered"
+    except OrchestratorError:  # there is no key to try
+        verified = False
+    return Spending.of(read_events(folder), verified=verified)
+
+
+def forget(write: Write, run_id: str) -> None:
+    """Delete the row of a run whose spending the ledger has counted."""
+    write.runs -= write.connection.execute(runs.delete().filter_by(id=run_id)).rowcount
+    write.connection.execute(sessions.delete().filter_by(run_id=run_id))
+    post(write.connection, [removal_of(run_id)])
 
 
 def _equal(**wanted: str | None) -> list[sa.ColumnElement[bool]]:

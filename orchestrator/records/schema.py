@@ -56,6 +56,17 @@ runs = sa.Table(
     sa.Column("changed_files", JsonText, nullable=False),
     sa.Column("patch_sha256", sa.String(64)),
     sa.Column("audit_hash", sa.String(64)),
+    sa.Column("home", sa.String(32)),
+)
+
+# Each state folder that uses the database, with what it has added. See witness.py.
+homes = sa.Table(
+    "run_homes",
+    metadata,
+    sa.Column("id", sa.String(32), primary_key=True),
+    sa.Column("writes", sa.BigInteger, nullable=False),
+    sa.Column("runs", sa.BigInteger, nullable=False),
+    sa.Column("spent", sa.BigInteger, nullable=False),
 )
 
 # Every session that a run has held: one for each client, fork and /clear.

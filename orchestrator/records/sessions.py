@@ -7,8 +7,9 @@ import sqlalchemy as sa
 
 from orchestrator.config.paths import runs_folder
 from orchestrator.config.records import RecordsSettings
+from orchestrator.errors import SandboxError
 from orchestrator.policy.principal import Principal
-from orchestrator.records.database import open_database, transaction
+from orchestrator.records.database import is_ours, open_database, transaction, writing
 from orchestrator.records.schema import runs, sessions
 
 
@@ -20,6 +21,14 @@ class Held:
     run_folder: Path
     workspace: str
 
+    def folder(self) -> Path:
+        if not self.run_folder.is_dir():
+            raise SandboxError(
+                f"The folder {self.run_folder} is gone, and its conversations with it. Restore "
+                f"it, or forget the run with `orchestrator rm {self.run_folder.name}`."
+            )
+        return self.run_folder
+
 
 class SessionIndex:
     def __init__(self, settings: RecordsSettings, principal: Principal) -> None:
@@ -27,9 +36,9 @@ class SessionIndex:
         self._principal = principal
 
     def copies(self, session_id: str | None = None) -> list[Held]:
-        """Of one conversation or of all, from the newest run to the oldest."""
+        """Of one conversation or of all, from the newest run to the oldest. Some may be gone."""
         query = (
-            sa.select(sessions.c.session_id, runs.c.id, runs.c.workspace)
+            sa.select(sessions.c.session_id, runs.c.id, runs.c.workspace, is_ours(self._database))
             .join(runs, runs.c.id == sessions.c.run_id)
             .where(runs.c.user_name == self._principal.user)
             .where(runs.c.tenant == self._principal.tenant)
@@ -39,15 +48,21 @@ class SessionIndex:
         folders = runs_folder()
         with transaction(self._database) as connection:
             rows = connection.execute(query).all()
-        held = (Held(session, folders / run, workspace or "") for session, run, workspace in rows)
-        return [each for each in held if each.run_folder.is_dir()]
+        return [
+            Held(session, folders / run, workspace or "")
+            for session, run, workspace, ours in rows
+            if ours or (folders / run).is_dir()
+        ]
 
     def add(self, run_id: str, session_id: str) -> None:
-        with transaction(self._database) as connection:
-            connection.execute(sessions.insert(), {"run_id": run_id, "session_id": session_id})
+        with writing(self._database) as write:
+            write.connection.execute(
+                sessions.insert(), {"run_id": run_id, "session_id": session_id}
+            )
 
     def remove(self, run_id: str, session_id: str) -> None:
         newest = runs.update().filter_by(id=run_id, session_id=session_id)
-        with transaction(self._database) as connection:
+        with writing(self._database) as write:
+            connection = write.connection
             connection.execute(sessions.delete().filter_by(run_id=run_id, session_id=session_id))
             connection.execute(newest, {"session_id": None})

@@ -146,7 +146,7 @@ def fork_session(
 def delete_session(session_id: str, directory: str | None = None, **whose: Unpack[Whose]) -> None:
     """Delete every run's copy of a conversation. Their changes and audit trails stay."""
     index = _require(session_id, directory, whose).index
-    folders = [held.run_folder for held in index.copies(session_id)]
+    folders = [held.folder() for held in index.copies(session_id)]
     if live := next(filter(has_writer, folders), None):
         raise ConfigError(f"Run {live.name} is still using that conversation. End it first.")
     for folder in {held.run_folder for held in index.copies()}:  # they go along with any resume
@@ -209,7 +209,7 @@ def _index(config: SandboxConfig | None = None, principal: Principal | None = No
 def _find(session_id: str, directory: str | None, whose: Whose) -> _Stored:
     index = _index(**whose)
     held = next(_within(directory, index.copies(session_id)), None)
-    return _Stored(index, held, transcripts.read(held.run_folder, session_id) if held else {})
+    return _Stored(index, held, transcripts.read(held.folder(), session_id) if held else {})
 
 
 def _summaries(index: SessionIndex, copies: Iterable[Held]) -> Iterator[SDKSessionInfo]:
@@ -221,7 +221,7 @@ def _summaries(index: SessionIndex, copies: Iterable[Held]) -> Iterator[SDKSessi
             by_run[held.run_folder].append(held)
     for folder in sorted(by_run, key=_last_modified, reverse=True):
         try:
-            ends = transcripts.ends(folder)
+            ends = transcripts.ends(by_run[folder][0].folder())
             yield from filter(
                 None, [_summary(index, h, ends[h.session_id]) for h in by_run[folder]]
             )

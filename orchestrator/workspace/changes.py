@@ -7,33 +7,44 @@ import os
 import shutil
 import tempfile
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from types import MappingProxyType
 from typing import IO, Self
 
-from orchestrator.errors import ConfigError
+from orchestrator.errors import ConfigError, SandboxError
 from orchestrator.workspace import store
 from orchestrator.workspace.applied import Applied
 from orchestrator.workspace.apply import apply_to_folder
-from orchestrator.workspace.artifacts import artifacts_of
+from orchestrator.workspace.artifacts import artifacts_of, check_copies
 from orchestrator.workspace.branch import commit_to_branch
 from orchestrator.workspace.patch import write_patch
 from orchestrator.workspace.saves import Save
 from orchestrator.workspace.tree import Change
 
+_APPLIED = "workspace/applied.json"
+_WAS_APPLIED = "workspace/applied.1"  # empty: it is there to show that the other should be
+
 
 class Changes:
     """The difference between the files that went into a sandbox and those at one save."""
 
-    def __init__(self, save: Save) -> None:
+    def __init__(self, save: Save, *, stored: bool = False, unverified: bool = False) -> None:
         self._save = save
+        self._stored = stored  # read back from the disk, where its copies may have been damaged
+        self._unverified = unverified
 
     @classmethod
-    def load(cls, run_folder: str | os.PathLike[str]) -> Self:
-        """The last save of a run. There are no changes if it never saved."""
-        folder = Path(run_folder)
-        return cls(Save.read(folder) or Save(folder))
+    def load(cls, run_folder: str | os.PathLike[str], *, unverified: bool = False) -> Self:
+        """The last save of a run. There are no changes if it never saved.
+
+        Raises SandboxError if the save is lost or, unless `unverified`, if the run's audit trail
+        does not verify or sealed other changes.
+        """
+        from orchestrator.records.soundness import checked_save
+
+        save = checked_save(Path(run_folder).absolute(), unverified=unverified)
+        return cls(save, stored=True, unverified=unverified)
 
     @functools.cached_property
     def files(self) -> list[str]:
@@ -65,11 +76,15 @@ class Changes:
     @property
     def artifacts(self) -> dict[str, Path]:
         """The files that `workspace.artifacts` matched, each with its copy on the host."""
+        if self._stored:
+            with store.storing():
+                check_copies(self._save.run_folder, self._save.artifacts, self._save.content)
         return {path: artifacts_of(self._save.run_folder) / path for path in self._save.artifacts}
 
     @property
     def applied(self) -> bool:
         """Whether `apply` has succeeded for this run."""
+        self._require_applied_record(self._save.run_folder)
         applied = Applied.read(self._save.run_folder)
         return bool(applied.folders or applied.branches)
 
@@ -98,12 +113,27 @@ class Changes:
             if not chosen:
                 return []
             raise ConfigError("This run had no workspace. Say where its files go with `--to DIR`.")
+        for run_folder in self._save.lineage:
+            self._require_applied_record(run_folder)
         if branch is not None:
-            return commit_to_branch(self._save, chosen, folder, branch, trust_filters)
-        return apply_to_folder(self._save, chosen, folder, include_held)
+            paths = commit_to_branch(self._save, chosen, folder, branch, trust_filters)
+        else:
+            paths = apply_to_folder(self._save, chosen, folder, include_held)
+        with suppress(OSError):  # the folder may be read-only, which `apply` has said
+            if (self._save.run_folder / _APPLIED).exists():
+                (self._save.run_folder / _WAS_APPLIED).touch()
+        return paths
 
     def __repr__(self) -> str:
         return f"<Changes: {len(self.files)} files, {len(self.held)} held>"
+
+    def _require_applied_record(self, folder: Path) -> None:
+        lost = (folder / _WAS_APPLIED).exists() and not (folder / _APPLIED).exists()
+        if lost and not self._unverified:
+            raise SandboxError(
+                f"Run {folder.name} was applied, but the record of where, {folder / _APPLIED}, is "
+                "missing. Restore it, or start afresh with `apply --unverified`."
+            )
 
     def _chosen(self, include_held: bool) -> dict[str, Change]:
         changes = self._save.changes.items()

@@ -2,10 +2,10 @@
 
 import json
 import os
-import shutil
 import subprocess
 import sys
 from datetime import UTC, datetime
+from types import SimpleNamespace
 
 import pytest
 import sqlalchemy as sa
@@ -76,7 +76,7 @@ def test_a_run_is_found_by_a_unique_prefix(store, ada, monkeypatch):
     with pytest.raises(ConfigError, match="no runs yet"):
         store.find("last")
     ids = iter(["ab00000000000000", "abffffffffffffff", "ac00000000000000"])
-    monkeypatch.setattr(runs.secrets, "token_hex", lambda _: next(ids))
+    monkeypatch.setattr(runs, "secrets", SimpleNamespace(token_hex=lambda _: next(ids)))
     for _ in range(3):
         store.begin(ada).finish(Status.DONE)
     assert [store.find(name).id[:3] for name in ("ab0", "abf", "ac")] == ["ab0", "abf", "ac0"]
@@ -131,11 +131,18 @@ def test_a_run_whose_process_is_killed_shows_as_crashed(store):
     assert verify(record.folder, own_public_key()).state == "crashed"
 
 
-def test_another_hosts_run_is_listed_but_neither_last_nor_called_crashed(store, ada):
-    own, foreign = store.begin(ada), store.begin(ada)
+def test_another_hosts_run_is_listed_but_neither_last_nor_called_crashed(
+    store, settings, ada, tmp_path, monkeypatch
+):
+    if settings.url is None:
+        settings = RecordsSettings(url=f"sqlite:///{tmp_path}/shared.db")
+        store = RunStore(settings)
+    own = store.begin(ada)
     own.finish(Status.DONE)
-    foreign.trail.close()
-    shutil.rmtree(foreign.folder)
+    with monkeypatch.context() as elsewhere:
+        elsewhere.setenv("ORCHESTRATOR_HOME", str(tmp_path / "other"))
+        foreign = RunStore(settings).begin(ada)
+        foreign.trail.close()
     assert store.find("last").id == own.id
     assert store.find(foreign.id).status is Status.RUNNING
     with pytest.raises(ConfigError, match="It ran on"):

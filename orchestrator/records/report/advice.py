@@ -23,8 +23,10 @@ class Advice:
     may_apply: bool
 
 
-def advise(record: RunRecord, audit: Finding, activity: Activity, changes: Changes) -> Advice:
-    points = [_outcome(record), _trail(audit, activity, changes)]
+def advise(
+    record: RunRecord, audit: Finding, activity: Activity, changes: Changes, *, sealed: bool
+) -> Advice:
+    points = [_outcome(record), _trail(audit, activity, changes, sealed)]
     if changes.held:
         held = count(len(changes.held), "file")
         points.append(Point("warn", f"{held} held back, which apply leaves out unless told."))
@@ -62,14 +64,14 @@ def _outcome(record: RunRecord) -> Point:
             return Point("warn", record.error or f"The run ended as {status.replace('_', ' ')}.")
 
 
-def _trail(audit: Finding, activity: Activity, changes: Changes) -> Point:
+def _trail(audit: Finding, activity: Activity, changes: Changes, sealed: bool) -> Point:
     if audit.state == "tampered":
         return Point("bad", f"The audit trail does not verify. {audit.detail}")
+    if not sealed:
+        return Point("bad", "The patch is not the one that the audit trail names.")
     signed = activity.facts.get("run.ended", {}).get("patch_sha256")
     if audit.state != "complete" or (signed is None and changes.files):
         return Point("warn", "The audit trail verifies, but it does not name this patch.")
-    if signed not in (None, changes.sha256):
-        return Point("bad", "The patch is not the one that the audit trail names.")
     return Point(
         "good", "The audit trail verifies" + (", and names this patch." if changes.files else ".")
     )

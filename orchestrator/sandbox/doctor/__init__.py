@@ -21,6 +21,7 @@ async def examine(config: SandboxConfig) -> AsyncIterator[Check]:
     """Each check as soon as it is known. It makes no run, and contacts no model."""
     key, mask = await setup.key(config)
     yield key
+    yield await setup.records(config)
     # A cluster shows its image and runtime only by starting a pod, which comes next.
     checks = await setup.engine(config) if config.backend == "docker" else []
     for check in checks:

@@ -1,5 +1,6 @@
 """The checks that need no sandbox. Each asks the code that a run would ask, and shows its error."""
 
+import asyncio
 from contextlib import aclosing
 
 from orchestrator.backends.docker import hardening, image
@@ -10,6 +11,8 @@ from orchestrator.config.base import MIB
 from orchestrator.egress.echo import Mask
 from orchestrator.egress.gateway.upstream import Upstream
 from orchestrator.errors import OrchestratorError
+from orchestrator.records.database import open_database
+from orchestrator.records.keys import signing_key
 from orchestrator.sandbox.doctor.check import Check, judge
 
 
@@ -22,6 +25,15 @@ async def key(config: SandboxConfig) -> tuple[Check, Mask | None]:
         return Check("key", "fail", str(error)), None
     found = f"{upstream.credential_name} is set; it was not tried on the model"
     return Check("key", "pass", found), upstream.mask()
+
+
+async def records(config: SandboxConfig) -> Check:
+    try:
+        await asyncio.to_thread(open_database, config.records)
+        await asyncio.to_thread(signing_key)
+    except OrchestratorError as error:
+        return Check("records", "fail", str(error))
+    return Check("records", "pass", "the run store has lost nothing, and the audit key is there")
 
 
 async def engine(config: SandboxConfig) -> list[Check]:

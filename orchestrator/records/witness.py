@@ -1,0 +1,185 @@
+"""A state folder's own memory of a database, by which one that has lost something is known.
+
+The database counts each state folder's writes, and after each the folder notes the count in a
+file. A database that shows fewer was emptied, replaced or put back to an older copy. Every
+database has a file of its own, so a change of `records.url` is no loss.
+"""
+
+import fcntl
+import hashlib
+import json
+import os
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+
+import sqlalchemy as sa
+
+from orchestrator.errors import ConfigError, SandboxError
+from orchestrator.records.audit import has_writer
+from orchestrator.records.ledger_schema import accounts
+from orchestrator.records.schema import homes, runs
+from orchestrator.records.verify import read_events
+from orchestrator.workspace.store import replace_durably
+
+VERSION = 1
+DATABASE_FILE, REMOVED = "records.db", "removed"
+NOBODY = ""  # the row for what was there before writes were counted, and for abandoned holds
+REBUILD = "Restore it, or run `orchestrator rebuild`."
+
+_BYTES = 256  # always the same, so that one write replaces the file whole
+_TOTAL = sa.select(sa.func.sum(homes.c.spent))
+_COUNT = sa.text(
+    "UPDATE run_homes SET writes = writes + 1, runs = runs + :runs, spent = spent + :spent "
+    "WHERE id = :home RETURNING writes"
+)
+
+
+class Lost(SandboxError):
+    """The database is damaged, or holds less than it did."""
+
+
+@dataclass(frozen=True)
+class Seen:
+    home: str
+    """This state folder's name in the database."""
+    writes: int
+    spent: int | None
+    """All that the ledger had counted, for every host. None if that was lost too."""
+    rebuilding: bool = False
+
+
+class Witness:
+    def __init__(self, home: Path, url: sa.URL, name: str) -> None:
+        self.home, self.name = home, name
+        self.private = url.database == str(home / DATABASE_FILE)
+        """The database is the state folder's own, and moves with it."""
+        place = url.difference_update_query(["password"])
+        where = repr([place.host, place.port, place.database, sorted(place.query.items())])
+        file = "default" if self.private else hashlib.sha256(where.encode()).hexdigest()[:16]
+        self._file = home / "witness" / f"{file}.json"
+
+    def read(self) -> Seen | None:
+        try:
+            with self._file.open("rb") as file:
+                fcntl.flock(file, fcntl.LOCK_SH)
+                return self._parse(file.read())
+        except FileNotFoundError:
+            return None
+
+    def advance(self, seen: Seen) -> None:
+        with self._file.open("r+b", buffering=0) as file:
+            fcntl.flock(file, fcntl.LOCK_EX)
+            if self._parse(file.readall()).writes < seen.writes:
+                os.pwrite(file.fileno(), _encode(seen), 0)
+
+    def replace(self, seen: Seen) -> None:
+        self._file.parent.mkdir(mode=0o700, exist_ok=True)
+        replace_durably(self._file, _encode(seen))
+
+    def check(self, engine: sa.Engine, seen: Seen | None) -> None:
+        """Raise Lost unless the database has all that was `seen` before it was opened."""
+        self.require_rebuilt(seen)
+        with engine.connect() as connection:
+            if seen is None:
+                self._check_folders(connection)
+                return
+            writes = connection.scalar(sa.select(homes.c.writes).filter_by(id=seen.home))
+        if writes is None or writes < seen.writes:
+            raise self.lost()
+
+    def require_rebuilt(self, seen: Seen | None) -> None:
+        if seen and seen.rebuilding:
+            raise Lost(
+                f"The rebuild of the database {self.name} is not finished, so spend caps cannot be "
+                "kept. Run `orchestrator rebuild`, which says what is missing."
+            )
+
+    def check_sums(self, engine: sa.Engine) -> None:
+        """A write-ahead log laid over an older file gives today's count above yesterday's rows."""
+        people = sa.select(sa.func.coalesce(sa.func.sum(accounts.c.spent), 0))
+        sums = sa.select(
+            sa.select(sa.func.count()).select_from(runs).scalar_subquery()
+            >= sa.func.sum(homes.c.runs),
+            # Keys sort by scope. A charge goes to a user and a tenant, for a day and a month.
+            people.where(accounts.c.key > '["t').scalar_subquery()
+            >= 4 * sa.func.sum(homes.c.spent),
+        )
+        with engine.connect() as connection:
+            if not all(connection.execute(sums).one()):
+                raise self.lost()
+
+    def meet(self, engine: sa.Engine) -> Seen:
+        """Start to remember a database, if it is sound."""
+        with locked(self.home, fcntl.LOCK_EX):
+            if seen := self.read():
+                return seen
+            self.check(engine, None)
+            with engine.begin() as connection:
+                seen = Seen(secrets.token_hex(8), 0, total(connection))
+                connection.execute(homes.insert().values(id=seen.home, writes=0, runs=0, spent=0))
+            self.replace(seen)
+            return seen
+
+    def lost(self, how: str = "has lost runs or spending that it once held") -> Lost:
+        return Lost(f"The database {self.name} {how}, so spend caps cannot be kept. {REBUILD}")
+
+    def _check_folders(self, connection: sa.Connection) -> None:
+        """With no memory of it, the run folders must be its own unless another is known."""
+        others = set(self._file.parent.glob("*.json")) - {self._file}
+        if others or (not self.private and (self.home / DATABASE_FILE).exists()):
+            return
+        folders = run_folders(self.home)  # first: a run's row is written after its folder
+        known = set(connection.scalars(sa.select(runs.c.id)))
+        for folder in folders:
+            if folder.name not in known and got_going(folder) and not has_writer(folder):
+                raise self.lost(f"does not know run {folder.name}, whose folder is here")
+        unused = connection.scalar(sa.select(sa.func.count()).select_from(homes)) == 1
+        if unused and any((self.home / REMOVED).glob("*.json")):
+            raise self.lost()
+
+    def _parse(self, data: bytes) -> Seen:
+        try:
+            fields = json.loads(data)
+            if fields.pop("version") != VERSION:
+                raise ConfigError(f"{self._file} is from a newer release. Upgrade to read it.")
+            return Seen(**fields)
+        except (ValueError, TypeError, LookupError, AttributeError):
+            raise Lost(
+                f"{self._file} is damaged, so the database cannot be checked. {REBUILD}"
+            ) from None
+
+
+def count(connection: sa.Connection, home: str, runs: int = 0, spent: int = 0) -> int:
+    """Count a write, and return its number: 0 if the database does not know `home`."""
+    return connection.scalar(_COUNT, {"home": home, "runs": runs, "spent": spent}) or 0
+
+
+def total(connection: sa.Connection) -> int:
+    return int(connection.scalar(_TOTAL) or 0)
+
+
+def run_folders(home: Path) -> list[Path]:
+    return sorted((home / "runs").glob("[0-9a-f]" * 16))
+
+
+def got_going(folder: Path) -> bool:
+    """False for what a process leaves that dies before its run has a row."""
+    return len(list(islice(read_events(folder), 2))) == 2 or len(list(folder.iterdir())) > 2
+
+
+@contextmanager
+def locked(folder: Path, kind: int) -> Iterator[None]:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, kind)
+        yield
+    finally:
+        os.close(descriptor)
+
+
+def _encode(seen: Seen) -> bytes:
+    return json.dumps({"version": VERSION, **vars(seen)}).encode().ljust(_BYTES)
