@@ -34,6 +34,7 @@ _COMMANDS = {
     "init": "init:init",
     "doctor": "doctor:doctor",
     "gc": "gc:gc",
+    "rebuild": "rebuild:rebuild",
     "image": "image:image",
     "engine": "engine:engine",
 }
