@@ -86,6 +86,7 @@ async def open_run(plan: Plan, cell: Cell | None = None, command: Command | None
                 principal,
                 workspace=str(folder or ""),
                 parent=parent.id if parent else None,
+                group=config.budget.group,
                 on_event=plan.on_event,
                 redactor=redactor,
             )
@@ -125,6 +126,7 @@ def _parent(plan: Plan) -> RunRecord:
     asked, owner = plan.principal or record.principal, record.principal
     if (asked.user, asked.tenant) != (owner.user, owner.tenant):
         raise ConfigError(f"Run {record.id} is not {asked.user}'s, so they cannot resume it.")
+    record.require_resumable()
     return replace(record, principal=asked)
 
 
