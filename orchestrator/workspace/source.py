@@ -17,7 +17,7 @@ from orchestrator.config.paths import home
 from orchestrator.config.workspace import WorkspaceSettings
 from orchestrator.errors import ConfigError
 from orchestrator.text import one_line
-from orchestrator.workspace import near_misses, packs, store, withholding
+from orchestrator.workspace import claims, near_misses, packs, store, withholding
 from orchestrator.workspace.baseline import Baseline
 from orchestrator.workspace.history import pack_history
 from orchestrator.workspace.listing import some
@@ -80,7 +80,7 @@ class Source:
         if save.baseline is None:
             return replace(cls.scan(None, config), earlier=save)
         with store.storing(), (claim := store.Claim()).released_on_failure():
-            claim.keep((run_folder / store.RUN_CLAIM).read_text().split())
+            claim.keep(claims.needed_by(run_folder))
             baseline = Baseline.stored(save.baseline)
         return cls(save.folder, baseline, save.baseline, save, claim)
 
