@@ -35,7 +35,7 @@ def test_a_real_sandbox_passes(cli, runtime, script):
     done = cli("doctor", "--json", "--runtime", runtime)
     report = json.loads(done.stdout)
     others = {c["name"]: c for c in report["checks"] if c["status"] != "pass"}
-    assert (done.returncode, report["ok"], len(report["checks"])) == (0, True, 20), report
+    assert (done.returncode, report["ok"], len(report["checks"])) == (0, True, 21), report
     if runtime == "runsc":
         assert "gVisor ignores the seccomp profile" in others.pop("system calls")["detail"]
     else:
