@@ -10,6 +10,7 @@ import pytest
 
 from orchestrator import sdk
 from orchestrator.backends.docker import image
+from tests.records.damage import command
 from tests.support.agents import bash
 from tests.workspace.trees import git
 
@@ -66,3 +67,24 @@ def test_settings_runs_and_batch_results(released, script, cli, tmp_path):
     assert model.requests[-1].tool_results[-1] == "one\ntwo"
     now("apply", run, "--branch", "agent")
     assert git(repo, "show", "agent:notes").split() == ["one", "two"]
+
+
+def test_its_state_is_guarded_and_can_be_rebuilt(released, script, state_folder, tmp_path):
+    script(bash("echo two >> notes"), "One")
+    (repo := tmp_path / "repo").mkdir()
+    run = json.loads(released("run", "Add a line", "--workspace", repo, "--json"))["run_id"]
+    patch, spend = released("diff", run), released("spend", "--json")
+
+    (state_folder / "records.db").write_bytes(b"")
+    assert command("runs").says_what_to_do
+    assert "deleted by hand or by an earlier release" in command("rebuild").out
+    assert command("spend").says_what_to_do
+    assert command("rebuild", "--accept-loss").code == 0
+    assert (command("diff", run).out, command("spend", "--json").out) == (patch, spend)
+    assert len(sdk.list_sessions(str(repo))) == 1
+
+    save = state_folder / "runs" / run / "workspace/save.json"
+    save.write_text(json.dumps(json.loads(save.read_text()) | {"changes": {}}))
+    assert "not those that its trail sealed" in command("apply", run).error
+    save.unlink()
+    assert "is missing" in command("apply", run, "--unverified").error
