@@ -26,7 +26,7 @@ def signing_key() -> Ed25519PrivateKey:
     file = _key_file()
     try:
         # Asked twice, since another process may make the key and use it in between.
-        if not file.exists() and _was_used() and not file.exists():
+        if not file.exists() and was_used() and not file.exists():
             raise SandboxError(f"The key that signed this host's trails, {file}, is gone. {_MEND}")
         if not file.exists():
             _create(file)
@@ -43,7 +43,7 @@ def signing_key() -> Ed25519PrivateKey:
 
 
 def is_lost() -> bool:
-    return _read(_key_file()) is None if _key_file().exists() else _was_used()
+    return _read(_key_file()) is None if _key_file().exists() else was_used()
 
 
 def replace_lost(aside: Path) -> None:
@@ -104,7 +104,7 @@ def _public_files() -> list[Path]:
     return sorted(_key_file().parent.glob("*.pub"))
 
 
-def _was_used() -> bool:
+def was_used() -> bool:
     return bool(_public_files()) or any(home().glob(f"runs/*/{HEAD_FILE}"))
 
 

@@ -45,6 +45,7 @@ from orchestrator.records.wording import summarise
 from orchestrator.text import one_line
 from orchestrator.workspace.changes import Changes
 from orchestrator.workspace.claims import require_content
+from orchestrator.workspace.saves import Save
 from orchestrator.workspace.store import sweep
 
 __all__ = ["Run", "RunRecord", "RunStore"]
@@ -109,14 +110,17 @@ class RunRecord:
 
     def changes(self, *, unverified: bool = False) -> Changes:
         """The run's last save, checked against its trail, and the trail against this row."""
-        self.require_folder()
-        save = soundness.checked_save(self.folder, last_hash=self.audit_hash, unverified=unverified)
-        return Changes(save, stored=True, unverified=unverified)
+        return Changes(self._save(unverified), stored=True, unverified=unverified)
 
     def require_resumable(self) -> None:
         """Raise unless the trail, the save and all the content that it starts from are whole."""
+        require_content(self._save(unverified=False))
+
+    def _save(self, unverified: bool) -> Save:
         self.require_folder()
-        require_content(soundness.checked_save(self.folder, last_hash=self.audit_hash))
+        return soundness.checked_save(
+            self.folder, listed=True, last_hash=self.audit_hash, unverified=unverified
+        )
 
 
 class RunStore:

@@ -9,7 +9,7 @@ from orchestrator.config.paths import runs_folder
 from orchestrator.errors import SandboxError, Status
 from orchestrator.records import chain
 from orchestrator.records.audit import has_writer
-from orchestrator.records.keys import known_keys
+from orchestrator.records.keys import known_keys, was_used
 from orchestrator.records.verify import Finding, read_events, verify
 from orchestrator.workspace.changes import Changes
 from orchestrator.workspace.saves import Save
@@ -46,12 +46,17 @@ def require_trail(folder: Path, last_hash: str | None = None) -> None:
         raise Unverified(folder.name, f"Its audit trail does not verify: {found.detail}")
 
 
-def checked_save(folder: Path, *, last_hash: str | None = None, unverified: bool = False) -> Save:
-    """A run's last save, empty only if it never saved. `unverified` excuses no missing one."""
+def checked_save(
+    folder: Path, *, listed: bool = False, last_hash: str | None = None, unverified: bool = False
+) -> Save:
+    """A run's last save, empty only if it never saved. `unverified` excuses no missing one.
+
+    A folder must have a trail if the run store has it `listed`, or it is among signed runs.
+    """
     if not folder.is_dir():
         raise SandboxError(f"There is no run folder {folder}. Restore it, or check the path.")
     has_trail = any((folder / name).exists() for name in (chain.TRAIL_FILE, chain.HEAD_FILE))
-    if not unverified and (has_trail or _is_ours(folder)):
+    if not unverified and (listed or has_trail or (_is_ours(folder) and was_used())):
         require_trail(folder, last_hash)
     # The trail is read first: a run that is going on saves, and only then says so.
     saved, ended = False, None
