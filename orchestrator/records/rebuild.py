@@ -19,7 +19,7 @@ from pathlib import Path
 import sqlalchemy as sa
 
 from orchestrator.config.records import RecordsSettings
-from orchestrator.errors import ConfigError, SandboxError
+from orchestrator.errors import ConfigError, SandboxError, Status
 from orchestrator.records import keys
 from orchestrator.records.audit import has_writer
 from orchestrator.records.caps import Account, dollars, removal_of
@@ -152,10 +152,10 @@ class _Recovery:
 
     def take_all(self, conversations: Conversations, *, sound: bool) -> None:
         home, connection = self._witness.home, self._connection
-        query = sa.select(runs.c.id, runs.c.ended_at, runs.c.home)
+        query = sa.select(runs.c.id, runs.c.status, runs.c.home)
         rows = {row.id: row for row in connection.execute(query)}
-        # A run is settled in the ledger before its row is ended.
-        counted = {run for run, row in rows.items() if sound or row.ended_at}
+        # A row says that its run has ended or crashed only after the run's last charge.
+        counted = {run for run, row in rows.items() if sound or row.status != Status.RUNNING}
         removed = {note.stem: note for note in (home / REMOVED).glob("*.json")}
         for run, note in sorted(removed.items()):
             if self._spent(removal_of(run)) is not None:

@@ -187,6 +187,17 @@ def test_removed_and_crashed_runs_and_open_requests_still_count(database):
     assert (spent(), listed()) == (everyone(1 + 2 + 8), {crashed.id: "crashed"})
 
 
+def test_a_run_that_the_older_copy_knows_as_crashed_is_not_charged_again(sqlite):
+    ask(crashed := begin(), 1)
+    ask(crashed, 2, answered=False)
+    crashed.trail.close()
+    assert listed() == {crashed.id: "crashed"}
+    copy = sqlite.copy()
+    a_run(4)
+    sqlite.put_back(copy)
+    assert (command("rebuild").code, spent()) == (0, everyone(5))
+
+
 @pytest.mark.parametrize("loss", ["folder", "trail", "note", "note deleted"])
 def test_what_cannot_be_recovered_keeps_the_caps_shut_until_it_is_written_off(
     sqlite, state_folder, loss
