@@ -5,6 +5,7 @@ spelt out, and the page's own policy allows no script, no request and no style b
 """
 
 import base64
+import functools
 import hashlib
 import json
 
@@ -21,6 +22,14 @@ _TONES = {
 
 
 def render(template: str, **values: object) -> str:
+    style = _pages().get_template("style.css").render()
+    digest = base64.b64encode(hashlib.sha256(style.encode()).digest()).decode()
+    policy = f"default-src 'none'; style-src 'sha256-{digest}'; base-uri 'none'; form-action 'none'"
+    return _pages().get_template(template).render(values, style=Markup(style), policy=policy)
+
+
+@functools.cache
+def _pages() -> jinja2.Environment:
     pages = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__),
         autoescape=True,
@@ -38,10 +47,7 @@ def render(template: str, **values: object) -> str:
         "indented": lambda value: json.dumps(value, indent=2, ensure_ascii=False),
         "tone": lambda word: _TONES.get(word, "warn"),
     }
-    style = pages.get_template("style.css").render()
-    digest = base64.b64encode(hashlib.sha256(style.encode()).digest()).decode()
-    policy = f"default-src 'none'; style-src 'sha256-{digest}'; base-uri 'none'; form-action 'none'"
-    return pages.get_template(template).render(values, style=Markup(style), policy=policy)
+    return pages
 
 
 def _inert(value: object) -> object:
