@@ -126,6 +126,7 @@ def add(run_folder: Path, file: str, entries: list[Json]) -> None:
         lines.seek(sum(len(line) for line in lines if line.endswith(b"\n")))
         lines.truncate()  # a line that a dying host left unfinished
         lines.write(_line({"file": file, "entries": entries}))
+        _settle(run_folder, lines)
 
 
 def remove(run_folder: Path, session_id: str) -> None:
@@ -134,9 +135,7 @@ def remove(run_folder: Path, session_id: str) -> None:
     with _locked(path, "rb"), draft.open("wb") as lines:
         lines.write(_line({"version": VERSION}))
         lines.writelines(line for f, line in _lines(run_folder) if not f.startswith(session_id))
-        lines.flush()
-        os.fsync(lines.fileno())
-        _note_end(run_folder, lines.tell())
+        _settle(run_folder, lines)
         draft.replace(path)
 
 
@@ -184,6 +183,13 @@ def _note_end(run_folder: Path, size: int) -> None:
     (run_folder / _END).write_bytes(_line({"version": VERSION, "bytes": size}))
 
 
+def _settle(run_folder: Path, lines: IO[bytes]) -> None:
+    lines.flush()
+    os.fsync(lines.fileno())
+    _note_end(run_folder, lines.tell())
+    sync(run_folder / _END)
+
+
 def _require_whole(run_folder: Path) -> None:
     try:
         end = json.loads((run_folder / _END).read_bytes())["bytes"]
@@ -213,7 +219,8 @@ def _lines(run_folder: Path) -> Iterator[tuple[str, bytes]]:
 
 def _damaged(run_folder: Path) -> SandboxError:
     return SandboxError(
-        f"{run_folder / FILE} is damaged. `orchestrator rm {run_folder.name}` removes the run."
+        f"{run_folder / FILE} is damaged. Restore it, or take the run's changes with "
+        f"`orchestrator apply {run_folder.name}` and start a new run."
     )
 
 

@@ -59,11 +59,12 @@ def checked_save(
     if not unverified and (listed or has_trail or (_is_ours(folder) and was_used())):
         require_trail(folder, last_hash)
     # The trail is read first: a run that is going on saves, and only then says so.
-    saved, ended = False, None
+    saved, says_so, ended = False, False, None
     for event in read_events(folder):
         saved |= event["kind"] == "workspace.saved"
+        says_so |= event["kind"] == "workspace.loaded" and "save_version" in event["data"]
         ended = event["data"] if event["kind"] == "run.ended" else ended
-    expected = saved or _shows_a_save(folder, ended)
+    expected = saved or _shows_a_save(folder, ended, by_files=not says_so)
     save = Save.read(folder)
     if save is None and expected:
         raise SandboxError(
@@ -79,9 +80,9 @@ def _is_ours(folder: Path) -> bool:
     return folder.parent == runs_folder()
 
 
-def _shows_a_save(folder: Path, ended: dict[str, Any] | None) -> bool:
-    """For trails without `workspace.saved`. A run that is done has always saved."""
-    begun = any(file.is_file() for file in folder.glob("workspace/**/*"))
+def _shows_a_save(folder: Path, ended: dict[str, Any] | None, *, by_files: bool) -> bool:
+    """`by_files` is for trails too old to say when a run saved. One that is done always has."""
+    begun = by_files and any(file.is_file() for file in folder.glob("workspace/**/*"))
     if ended is None:
         return begun and not has_writer(folder)
     done = ended.get("status") in (Status.DONE, Status.CHECK_FAILED)

@@ -23,6 +23,7 @@ from orchestrator.sandbox.cell import Cell
 from orchestrator.sandbox.conversations import Conversations, earlier_run
 from orchestrator.sandbox.live import LiveRun, status_of
 from orchestrator.sandbox.notices import Notices
+from orchestrator.workspace import saves
 from orchestrator.workspace.changes import Changes
 from orchestrator.workspace.listing import some
 from orchestrator.workspace.source import Source
@@ -147,7 +148,12 @@ def _record_start(run: Run, cell: Cell) -> None:
         limits=cell.container.limits.model_dump(),
         network=config.network.mode,
     )
-    run.trail.record("workspace.loaded", files=workspace.file_count, withheld=workspace.withheld)
+    run.trail.record(
+        "workspace.loaded",
+        files=workspace.file_count,
+        withheld=workspace.withheld,
+        save_version=saves.VERSION,
+    )
     if workspace.withheld:
         log.warning(
             "Withheld from the sandbox: %s. To let a secret in, such as a test's fixture, name it "

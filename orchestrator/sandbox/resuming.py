@@ -7,12 +7,13 @@ the rest is told to the agent with its next prompt, and to the user at once.
 import json
 import logging
 from collections.abc import Collection
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from orchestrator.agent import calls, rewind
 from orchestrator.agent.transcripts import Conversation
 from orchestrator.errors import Status
 from orchestrator.records.runs import RunRecord
+from orchestrator.records.soundness import checked_save
 from orchestrator.records.wording import call_in_words, count
 from orchestrator.text import one_line
 from orchestrator.workspace.changes import Changes
@@ -52,7 +53,8 @@ def resume(
 
     Without `files_came`, the workspace is the user's own folder and not that run's.
     """
-    save = Save.read(run.folder) or Save(run.folder, checkpoint=Checkpoint([], exact=True))
+    if (save := Save.read(run.folder)) is None:  # it never saved, or else this raises
+        save = replace(checked_save(run.folder), checkpoint=Checkpoint([], exact=True))
     resumed = Resumed(conversation, cut_off=save.checkpoint is not None)
     if save.checkpoint:
         _rewind(resumed, run, {*save.checkpoint.calls, *foreign})

@@ -11,6 +11,8 @@ from typing import NamedTuple, Self
 from orchestrator.workspace import store, versioned
 from orchestrator.workspace.tree import Change, Entry, changes_from
 
+VERSION = 2  # the first had no `left_out` and no `checkpoint`
+
 
 def packs_of(run_folder: Path) -> Path:
     return run_folder / "workspace" / "packs"
@@ -61,11 +63,11 @@ class Save:
     def write(self) -> None:
         record = {**vars(self), "folder": self.folder and str(self.folder)}
         del record["run_folder"]
-        versioned.write(self.run_folder / "workspace/save.json", record)
+        versioned.write(self.run_folder / "workspace/save.json", record, VERSION)
 
     @classmethod
     def read(cls, run_folder: Path) -> Self | None:
-        record = versioned.read(run_folder / "workspace/save.json")
+        record = versioned.read(run_folder / "workspace/save.json", VERSION)
         if record is None:
             return None
         record["folder"] = record["folder"] and Path(record["folder"])

@@ -7,15 +7,13 @@ from typing import Any
 from orchestrator.errors import SandboxError
 from orchestrator.workspace import store
 
-VERSION = 1
 
-
-def write(path: Path, record: dict[str, Any]) -> None:
+def write(path: Path, record: dict[str, Any], version: int = 1) -> None:
     with store.storing():
-        store.replace_durably(path, json.dumps({"version": VERSION, **record}).encode())
+        store.replace_durably(path, json.dumps({"version": version, **record}).encode())
 
 
-def read(path: Path) -> dict[str, Any] | None:
+def read(path: Path, newest: int = 1) -> dict[str, Any] | None:
     with store.storing():
         try:
             record: dict[str, Any] = json.loads(path.read_bytes())
@@ -26,6 +24,6 @@ def read(path: Path) -> dict[str, Any] | None:
             raise SandboxError(
                 f"{path} is damaged. Restore it, or remove the run with `orchestrator rm`."
             ) from None
-    if version != VERSION:
+    if version not in range(1, newest + 1):
         raise SandboxError(f"{path} was written by a newer version. Upgrade sandbox-orchestrator.")
     return record

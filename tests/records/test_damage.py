@@ -16,12 +16,13 @@ from types import SimpleNamespace
 import pytest
 
 from orchestrator import Changes, Principal, SandboxConfig, sdk
+from orchestrator.agent import transcripts
 from orchestrator.backends.docker import gc
 from orchestrator.errors import OrchestratorError, Status
 from orchestrator.records.caps import Need, accounts_for, cap_on
 from orchestrator.records.ledger import Ledger
 from orchestrator.records.runs import RunStore
-from orchestrator.sandbox import opening
+from orchestrator.sandbox import opening, resuming
 from orchestrator.testing import ScriptedModel
 from orchestrator.workspace import loading
 from orchestrator.workspace.saves import Save
@@ -29,7 +30,6 @@ from orchestrator.workspace.source import Source
 from tests.records.damage import HARM, Answer, close_databases, command, spent
 from tests.support.agents import bash
 
-NOT_COVERED = ("transcript.jsonl", "side-files.1")
 SETTINGS = "[budget]\nuser_usd_per_month = 50\n[workspace]\nsave_every = 1\nartifacts = ['*.log']\n"
 SCRIPTS = {
     "Amend-it": [
@@ -132,6 +132,13 @@ def what_resume_loads(run):
     return sent.hexdigest()
 
 
+def conversation_of(run):
+    record = RunStore(SandboxConfig.load().records).find(run)
+    conversation = transcripts.read(record.folder, record.session_id) if record.session_id else {}
+    resumed = resuming.resume(record, conversation, files_came=True, foreign=())
+    return hashlib.sha256(repr(resumed).encode()).hexdigest()
+
+
 def room_for_a_new_run():
     """`run` up to the sandbox, and then its first request: all the room that the cap has."""
     config, user = SandboxConfig.load(), Principal.local()
@@ -154,6 +161,7 @@ def about_run(state, name):
     for words in ("show", "diff --include-held", "report -o -", "audit verify", "audit show"):
         yield words, command(*words.split(), run)
     yield "resume", call(what_resume_loads, run)
+    yield "the conversation", call(conversation_of, run)
     yield "Changes.load", call(loaded, state.home / "runs" / run)
     shutil.rmtree(project := state.top / "project")
     shutil.copytree(state.intact / "project", project)
@@ -187,7 +195,7 @@ def concerned(state, path):
 
 def stored_files(state):
     paths = (file.relative_to(state.home) for file in state.home.rglob("*") if file.is_file())
-    return sorted(path for path in paths if not set(path.parts) & set(NOT_COVERED))
+    return sorted(paths)
 
 
 def wrong_answers(state, path, harm):
@@ -222,6 +230,7 @@ def test_no_damaged_file_gives_a_wrong_answer(state, harm):
     files = stored_files(state)
     names = {path.name for path in files} | {path.suffix for path in files}
     assert names >= {"records.db-wal", "audit.pem", "claim", "applied.json", "out.log", ".idx"}
+    assert names >= {"transcript.jsonl", "transcript.end"}
     if harm != "deleted":
         files = [path for path in files if (state.home / path).stat().st_size]
     wrong = [line for path in files for line in wrong_answers(state, path, HARM[harm])]
