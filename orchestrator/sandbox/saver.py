@@ -30,7 +30,7 @@ _SAVE_SECONDS = GRACE_SECONDS - 60  # a container that answers slowly cannot put
 _FIRST_SAVE_SECONDS = 2  # there is nothing to resume before it, but it must not slow the start
 _CALL_WAITS_SECONDS = 0.5  # after that it goes ahead, and the checkpoint is not exact
 _TRANSCRIPT_SECONDS = 1  # the binary writes every tenth of a second, if it writes at all
-_REST_SECONDS = 0.25  # between two stores, each of which flushes the disk
+_REST_SECONDS = 0.5  # between two stores, each of which flushes the disk
 _SIDE_FILES_SECONDS = 5
 
 

@@ -26,6 +26,7 @@ T = TypeVar("T")
 PATIENCE = 60.0
 """Seconds that we wait for the sandbox in all, besides the time that it earns by moving data."""
 _SLOWEST = 2**18  # bytes a second; a drip earns no time
+_SENT_AT_ONCE = 2**14
 _MARSHAL_VERSION = 4
 
 
@@ -43,6 +44,7 @@ class Conversation(io.RawIOBase):
         self._loop = asyncio.get_running_loop()
         self._patience = PATIENCE
         self._kept = 0
+        self._unsent = b""
         self.hold = Hold(process.memory)
         self.abandoned = False
         self.replies = io.BufferedReader(self, 2**18)
@@ -67,8 +69,11 @@ class Conversation(io.RawIOBase):
         self.send(len(data).to_bytes(8) + data)
 
     def send(self, data: bytes) -> None:
+        """A little goes with the next read, as each step costs a turn of the shared loop."""
         self.allow(len(data) / _SLOWEST)
-        self._wait(lambda: self._process.stdio.send(data))
+        self._unsent += data
+        if len(self._unsent) > _SENT_AT_ONCE:
+            self._wait(self._flush)
 
     def take(self, size: int) -> bytes:
         data = self.replies.read(size)
@@ -80,10 +85,19 @@ class Conversation(io.RawIOBase):
         return True
 
     def readinto(self, buffer: Any) -> int:
-        data = self._wait(lambda: self._process.stdio.receive(len(buffer)))
+        async def exchange() -> bytes:
+            await self._flush()
+            return await self._process.stdio.receive(len(buffer))
+
+        data = self._wait(exchange)
         self.allow(len(data) / _SLOWEST)
         buffer[: len(data)] = data
         return len(data)
+
+    async def _flush(self) -> None:
+        data, self._unsent = self._unsent, b""
+        if data:
+            await self._process.stdio.send(data)
 
     def _wait(self, action: Callable[[], Awaitable[T]]) -> T:
         async def act() -> T:
