@@ -39,7 +39,8 @@ def rewind(conversation: Conversation, saved: Collection[str]) -> Rewound:
     )
     rewound = Rewound()
     for file, entries in conversation.items():
-        end, replaced = _cut(entries, saved, too_late)
+        end = _cut(entries, saved, too_late)
+        replaced = {call for call in calls.results(entries[:end]) if call not in saved}
         kept = [_without_results(entry, replaced) for entry in entries[:end]]
         remaining = set(_uses(kept)) - replaced
         # From such a note the binary would put the call back, as one whose outcome is unknown.
@@ -77,8 +78,8 @@ def close_turn(entries: list[Json]) -> list[Json]:
     return [*entries, closing]
 
 
-def _cut(entries: list[Json], saved: Collection[str], too_late: str) -> tuple[int, set[str]]:
-    """How many entries to keep, and the calls among those whose results must go."""
+def _cut(entries: list[Json], saved: Collection[str], too_late: str) -> int:
+    """How many entries to keep. A reply stays whole if any of its calls is saved."""
     end = next((i for i, e in enumerate(entries) if _is_step(e, after=too_late)), len(entries))
     answered = set(calls.results(entries[:end]))
     deferred = set(_deferred(entries))  # these are meant to wait for a resume
@@ -92,10 +93,10 @@ def _cut(entries: list[Json], saved: Collection[str], too_late: str) -> tuple[in
         # A call with no result further up is one that the conversation has since moved on from.
         if unsaved or (number == len(replies) and made - answered - deferred):
             if made & answered == unsaved:
-                return indexes[0], set()
+                return indexes[0]
             own = [i for i in range(end) if made.intersection(calls.results([entries[i]]))]
-            return max(*indexes, *own) + 1, unsaved
-    return end, set()
+            return max(*indexes, *own) + 1
+    return end
 
 
 def _is_step(entry: Json, *, after: str) -> bool:

@@ -37,7 +37,7 @@ class WorkspaceSettings(Section):
     artifacts: Annotated[tuple[Glob, ...], OneOrMore] = ()
     """Globs of outputs to copy to the run's folder even if ignored, such as "dist/*.whl"."""
     save_every: Duration = 60
-    """How often the changes are saved on the host during a long turn."""
+    """How often the changes are saved during a long tool call. They are also saved after each."""
     max_files: int = Field(default=200_000, ge=1)
     """How many files may go in, and how many may come back."""
     max_size: Size = 2 * GIB

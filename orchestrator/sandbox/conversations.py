@@ -106,7 +106,7 @@ class Conversations:
             if self._guest.alive and not self._warned:
                 self._warned = True
                 log.warning(
-                    "Not all of the agent's file checkpoints and long tool outputs were saved, "
+                    "Not all of the agent's file backups and long tool outputs were saved, "
                     "so a resumed run will lack some. %s",
                     str(error) or "The sandbox was too slow to hand them over.",
                 )

@@ -73,6 +73,7 @@ def resume(
         resumed.tell_both(f"Run {run.id} could not save these: {some(save.left_out)}.")
     if any(any(calls.results(entries)) for entries in resumed.conversation.values()):
         resumed.for_agent.append(_NEW_SANDBOX)
+        log.info("The sandbox is new: ignored files, commits and processes did not come along.")
     return resumed
 
 

@@ -39,6 +39,22 @@ async def test_rewind_files_works_two_resumes_later(script, cli, tmp_path, appli
     assert model.requests[-1].tool_results[-1] == "tool 755\nold"
 
 
+async def test_damaged_ones_stay_out_and_are_named(script, state_folder, caplog):
+    plans = "mkdir -p ~/.claude/plans; cd ~/.claude/plans"
+    write = f"{plans}; for name in cut empty gone whole; do echo $name > $name; done"
+    model = script(bash(write), "One", bash("ls ~/.claude/plans"), "Two")
+    async with Sandbox() as first:
+        await ask(first)
+    kept = state_folder / "runs" / first.run_id / "side-files.1"
+    (kept / "plans+cut").write_text("cu")
+    (kept / "plans+empty").write_text("")
+    (kept / "plans+gone").unlink()
+    async with Sandbox(resume=first.run_id) as second:
+        await ask(second)
+    assert model.requests[-1].tool_results[-1] == "whole"
+    assert re.search("Damaged .*plans/cut.*plans/empty.*plans/gone", caplog.text)
+
+
 async def test_long_output_and_notes_come_back_but_no_setting_does(script, runtime):
     def look(request):
         [saved] = re.findall(r"saved to: (\S+)", request.tool_results[0])
