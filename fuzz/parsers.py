@@ -20,7 +20,7 @@ from orchestrator.egress.proxy import hello, paths, request
 from orchestrator.errors import OrchestratorError
 from orchestrator.wire import frames as framing
 from orchestrator.wire.strict_json import parse_object
-from orchestrator.workspace.scanner import Asked, Scanner
+from orchestrator.workspace.scanner import SLACK, Asked, Scanner
 
 _GATEWAY, _WORKSPACE = GatewaySettings(), WorkspaceSettings(max_files=10, max_size=1000)
 
@@ -127,4 +127,4 @@ def workspace(data):
                 if reply.outcome == "content":
                     total += len(scanner.content(reply))
                     scanner.intact()
-            assert total <= _WORKSPACE.max_size
+            assert total <= SLACK * _WORKSPACE.max_size

@@ -55,6 +55,13 @@ def rewind(conversation: Conversation, saved: Collection[str]) -> Rewound:
     return rewound
 
 
+def as_told(stored: Conversation, ours: Conversation) -> Conversation:
+    """A program's store still has the results that an earlier rewind made into failures."""
+    entries = [entry for each in ours.values() for entry in each]
+    lost = set(calls.results([entry for entry in entries if entry.get("toolUseResult") == _LOST]))
+    return {file: [_without_results(e, lost) for e in each] for file, each in stored.items()}
+
+
 def close_turn(entries: list[Json]) -> list[Json]:
     """End a turn that was cut short as the binary ends one that failed. The model never sees it.
 

@@ -34,7 +34,7 @@ class Owner(Protocol):
 
     async def note_call(self, call: str) -> None: ...
 
-    def note_call_results(self, message: Json) -> None: ...
+    def note_message(self, message: Json) -> None: ...
 
     async def note_transcript(self, file: str, entries: list[Json]) -> None: ...
 
@@ -152,9 +152,8 @@ class Session:
         self.turns.note_received(message)
         if self._input_over and not self.turns.busy:
             await self._agent.process.stdio.send_eof()
-        if kind == "user":
-            self._owner.note_call_results(message)
-        elif kind == "result":
+        self._owner.note_message(message)
+        if kind == "result":
             await self._owner.note_result(message)
         self._outbox.post(message, weight)
 

@@ -20,6 +20,7 @@ read, write = sys.stdin.buffer.read, sys.stdout.buffer.write
 
 UNSURE = bytes(24)
 CHUNK = 2**20
+MAX_READS = 16
 # From inotify(7): modify, attrib, close_write, moved_from, moved_to, create and delete.
 EVENTS = 0x2 | 0x4 | 0x8 | 0x40 | 0x80 | 0x100 | 0x200
 OVERFLOW, UNWATCHED, ONLY_FOLDER, DONT_FOLLOW = 0x4000, 0x8000, 0x1000000, 0x2000000
@@ -66,15 +67,17 @@ class Watcher:
         return paths if sure and not any(map(has_other_names, paths)) else None
 
     def pending(self) -> Iterable[tuple[int, int, bytes]]:
-        try:
-            data = os.read(self.events, 8 * CHUNK)  # more than the kernel's queue can hold
-        except BlockingIOError:
-            return
-        offset = 0
-        while offset < len(data):
-            number, mask, _, length = unpack_from("iIII", data, offset)
-            offset += 16 + length
-            yield number, mask, data[offset - length : offset].rstrip(b"\0")
+        """gVisor's queue has no end, so this gives it one."""
+        for _ in range(MAX_READS):
+            try:
+                data, offset = os.read(self.events, CHUNK), 0
+            except BlockingIOError:
+                return
+            while offset < len(data):
+                number, mask, _, length = unpack_from("iIII", data, offset)
+                offset += 16 + length
+                yield number, mask, data[offset - length : offset].rstrip(b"\0")
+        yield 0, OVERFLOW, b""
 
 
 def record(kind: bytes, name: bytes = b"", size: int = 0, signature: bytes = UNSURE) -> None:

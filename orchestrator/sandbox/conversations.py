@@ -5,7 +5,7 @@ A principal finds only their own conversations.
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -13,7 +13,7 @@ from pathlib import Path
 from orchestrator.agent import calls, transcripts
 from orchestrator.agent.command import Command
 from orchestrator.agent.messages import Json, table
-from orchestrator.agent.rewind import close_turn
+from orchestrator.agent.rewind import as_told, close_turn
 from orchestrator.agent.side_files import SideFiles
 from orchestrator.agent.transcripts import Conversation, Transcript
 from orchestrator.config import SandboxConfig
@@ -158,7 +158,7 @@ class Conversations:
             )
         session_id = command.resume or record.session_id
         conversation = transcripts.read(record.folder, session_id) if session_id else {}
-        resumed = resume(record, conversation, files_came=record.id in self._lineage, foreign=())
+        resumed = self._resume(record, conversation, ())
         if resumed.cut_off:
             resumed.conversation = {f: close_turn(each) for f, each in resumed.conversation.items()}
         return record, session_id, resumed
@@ -168,13 +168,18 @@ class Conversations:
         record = RunStore(self._config.records).latest(self._run.principal, session_id=session_id)
         main = f"{session_id}.jsonl"
         if record:
-            ours = set(_results(transcripts.read(record.folder, session_id)))
+            ours = transcripts.read(record.folder, session_id)
+            foreign = set(_results(conversation)) - set(_results(ours))
             last = list(calls.results(conversation.get(main, [])))[-1:]
-            if ours.issuperset(last):  # else it has gone on since, on another host
-                came, foreign = record.id in self._lineage, set(_results(conversation)) - ours
-                resumed = resume(record, conversation, files_came=came, foreign=foreign)
-                return None, session_id, resumed
+            if foreign.isdisjoint(last):  # else it has gone on since, on another host
+                return None, session_id, self._resume(record, as_told(conversation, ours), foreign)
         return None, session_id, Resumed(conversation)
+
+    def _resume(
+        self, record: RunRecord, conversation: Conversation, foreign: Collection[str]
+    ) -> Resumed:
+        came, folder = record.id in self._lineage, self._workspace
+        return resume(record, conversation, instead=folder, files_came=came, foreign=foreign)
 
     def _last_to_speak(self, parent: RunRecord) -> RunRecord:
         """A resumed run may have ended before its agent started, as when its set-up fails."""

@@ -194,8 +194,11 @@ class LiveRun:
     async def note_call(self, call: str) -> None:
         await self.saver.before_call(call)
 
-    def note_call_results(self, message: Json) -> None:
-        self.saver.note_results([message], transcribed=False)
+    def note_message(self, message: Json) -> None:
+        if message.get("type") == "user":
+            self.saver.note_results([message], transcribed=False)
+        elif message.get("subtype") == "task_notification":  # background work has ended
+            self.saver.note_change()
 
     async def note_transcript(self, file: str, entries: list[Json]) -> None:
         await self._conversations.note(file, entries)
@@ -245,7 +248,7 @@ class LiveRun:
             self.stop(fault)
 
     async def _live(self) -> None:
-        watchers = [self._watch_clock(), self._watch_pipe(), self.saver.follow()]
+        watchers = [self._watch_clock(), self._watch_pipe(), self._watch_work()]
         tasks = [asyncio.create_task(watcher) for watcher in watchers]
         try:
             await self._stopped.wait()
@@ -264,6 +267,12 @@ class LiveRun:
         message = f"The run reached its time limit of {seconds:g} s. Raise limits.timeout."
         self.stop(LimitError(message + self.egress.gateway.trouble.lately, Status.TIMED_OUT))
 
+    async def _watch_work(self) -> None:
+        try:
+            await self.saver.follow()
+        except ExceptionGroup as group:
+            self.stop(SandboxError(f"No more checkpoints could be made: {group.exceptions[0]!r}"))
+
     async def _watch_pipe(self) -> None:
         self.stop(await self.cell.explain(await self.cell.guest.wait_ended()))
 
@@ -273,12 +282,17 @@ class LiveRun:
             outcomes = await asyncio.gather(*endings, self.egress.aclose(), return_exceptions=True)
             if self.cell.guest.alive:
                 await self._save_last()
+            elif not self._fault:  # it was lost just before the end, and some work with it
+                raise await self.cell.guest.wait_ended()
             for outcome in filter(None, outcomes):  # only now, or it would cost the work
                 raise outcome
         except OrchestratorError as error:
             if self._fault:
                 log.warning("The run could not be wound down in full. %s", error)
             self._fault = self._fault or await self.cell.explain(error)
+        except Exception as error:
+            self._fault = self._fault or SandboxError(f"The run did not end cleanly: {error!r}")
+            raise
         finally:
             await self.cell.destroy()
             await self.saver.salvage()

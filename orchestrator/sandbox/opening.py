@@ -19,12 +19,13 @@ from orchestrator.policy.redaction import Redactor
 from orchestrator.records.audit import Event
 from orchestrator.records.run import Run
 from orchestrator.records.runs import RunRecord, RunStore
+from orchestrator.records.soundness import checked_save
 from orchestrator.sandbox.cell import Cell
 from orchestrator.sandbox.conversations import Conversations, earlier_run
 from orchestrator.sandbox.live import LiveRun, status_of
 from orchestrator.sandbox.notices import Notices
+from orchestrator.sandbox.resuming import not_applied
 from orchestrator.workspace import saves
-from orchestrator.workspace.changes import Changes
 from orchestrator.workspace.listing import some
 from orchestrator.workspace.source import Source
 
@@ -61,9 +62,10 @@ class Plan:
         record = await asyncio.to_thread(earlier_run, *asked)
         if record is None or record.workspace != str(self.folder or ""):
             return self
-        changes = await asyncio.to_thread(Changes.load, record.folder)
+        save = await asyncio.to_thread(checked_save, record.folder)
         # Once applied, they are in the folder, along with whatever the user has done since.
-        unapplied = changes.files and not changes.applied
+        missing = set(await asyncio.to_thread(not_applied, save, self.folder))
+        unapplied = missing - set(save.held) or (missing and missing == set(save.changes))
         return replace(self, workspace=None, resume=record.id) if unapplied else self
 
     @property
@@ -128,6 +130,9 @@ def _parent(plan: Plan) -> RunRecord:
     if (asked.user, asked.tenant) != (owner.user, owner.tenant):
         raise ConfigError(f"Run {record.id} is not {asked.user}'s, so they cannot resume it.")
     record.require_resumable()
+    if record.parent and saves.Save.read(record.folder) is None:
+        log.warning("Run %s saved nothing, so this goes on from run %s.", record.id, record.parent)
+        return _parent(replace(plan, resume=record.parent, principal=asked))
     return replace(record, principal=asked)
 
 

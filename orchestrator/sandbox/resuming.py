@@ -8,6 +8,7 @@ import json
 import logging
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 from orchestrator.agent import calls, rewind
 from orchestrator.agent.transcripts import Conversation
@@ -16,19 +17,24 @@ from orchestrator.records.runs import RunRecord
 from orchestrator.records.soundness import checked_save
 from orchestrator.records.wording import call_in_words, count
 from orchestrator.text import one_line
-from orchestrator.workspace.changes import Changes
+from orchestrator.workspace.applied import Applied
 from orchestrator.workspace.listing import some
 from orchestrator.workspace.saves import Checkpoint, Save
+from orchestrator.workspace.tree import same
 
 log = logging.getLogger(__name__)
 
 _NO_LAST_SAVE = (Status.RUNNING, Status.CRASHED, Status.SANDBOX_FAILED, Status.OUT_OF_MEMORY)
 _CALLS_NAMED = 20
-_NOT_EXACT = "Work was going on at the checkpoint, so the files may hold some of what came next."
+_NOT_EXACT = (
+    "Other work was going on at the checkpoint, so the files may hold some of what came next, and "
+    "that may have undone earlier work."
+)
 _NEW_SANDBOX = (
     "This conversation goes on in a new sandbox. These did not come along: files that git ignores, "
-    "such as installed dependencies and build output; commits, whose work is now plain edits; "
-    "files outside the working folder; and running processes, whose work may be unfinished."
+    "such as installed dependencies and build output; commits, branches and stashes, but for what "
+    "was checked out, which is now plain edits; files outside the working folder; and running "
+    "processes, whose work may be unfinished."
 )
 
 
@@ -47,37 +53,50 @@ class Resumed:
 
 
 def resume(
-    run: RunRecord, conversation: Conversation, *, files_came: bool, foreign: Collection[str]
+    run: RunRecord,
+    conversation: Conversation,
+    *,
+    instead: Path | None,
+    files_came: bool,
+    foreign: Collection[str],
 ) -> Resumed:
     """`run` last held the conversation, but for the calls in `foreign`. Blocks.
 
-    Without `files_came`, the workspace is the user's own folder and not that run's.
+    Without `files_came`, the sandbox has the user's folder `instead`, or nothing.
     """
     if (save := Save.read(run.folder)) is None:  # it never saved, or else this raises
         save = replace(checked_save(run.folder), checkpoint=Checkpoint([], exact=True))
     resumed = Resumed(conversation, cut_off=save.checkpoint is not None)
     if save.checkpoint:
-        _rewind(resumed, run, {*save.checkpoint.calls, *foreign})
+        _rewind(resumed, run, {*save.checkpoint.calls, *foreign}, save.checkpoint.exact)
         if not save.checkpoint.exact:
             resumed.tell_both(_NOT_EXACT)
-    elif run.status in _NO_LAST_SAVE:  # a save of version 1 does not say when it was made
+    elif save.version == 1 and run.status in _NO_LAST_SAVE:  # it does not say when it was made
         resumed.tell_both(f"Run {run.id} ended badly, so the files may lack its latest work.")
     if run.prompt and not conversation and run.status is not Status.DONE:
         log.warning("Run %s saved no conversation, so its prompt is given again.", run.id)
         resumed.for_agent.append(f"An earlier try was cut off at its start. Its task: {run.prompt}")
-    if save.changes and not files_came and not Changes(save).applied:
+    if not files_came and (missing := not_applied(save, instead)):
         resumed.tell_both(
-            f"The changes of run {run.id} are not in this workspace: {some(list(save.changes))}."
+            f"These changes of run {run.id} are not in this workspace: {some(missing)}."
         )
-    elif save.left_out:
+    if save.left_out:
         resumed.tell_both(f"Run {run.id} could not save these: {some(save.left_out)}.")
     if any(any(calls.results(entries)) for entries in resumed.conversation.values()):
         resumed.for_agent.append(_NEW_SANDBOX)
-        log.info("The sandbox is new: ignored files, commits and processes did not come along.")
+        log.info("The sandbox is new: ignored files, git history and processes stay behind.")
     return resumed
 
 
-def _rewind(resumed: Resumed, run: RunRecord, saved: set[str]) -> None:
+def not_applied(save: Save, folder: Path | None) -> list[str]:
+    """The changed paths that no `apply` has brought to this folder as they now are."""
+    there = Applied.read(save.run_folder).folders.get(str(folder), {})
+    return [
+        p for p, (_, new) in save.changes.items() if p not in there or not same(there[p].new, new)
+    ]
+
+
+def _rewind(resumed: Resumed, run: RunRecord, saved: set[str], exact: bool) -> None:
     rewound = rewind.rewind(resumed.conversation, saved)
     resumed.conversation, resumed.undone = rewound.conversation, len(rewound.undone)
     kept, lost = count(rewound.kept, "tool call"), count(rewound.undone, "later call")
@@ -86,9 +105,12 @@ def _rewind(resumed: Resumed, run: RunRecord, saved: set[str]) -> None:
         return
     uses = [(str(use.get("name")), use.get("input")) for use in rewound.undone[:_CALLS_NAMED]]
     named = [one_line(f"{tool} {call_in_words(tool, input)}", 200) for tool, input in uses]
-    log.warning("Lost: the work of %s, starting with %s", lost, named[0])
+    log.warning(
+        "Lost: %s work of %s, starting with %s", "the" if exact else "some or all", lost, named[0]
+    )
     resumed.for_agent.append(
         "The earlier sandbox was lost, and the files and this conversation have gone back to a "
         f"checkpoint. After it you had made or begun {lost}: {json.dumps(named)}. Their work on "
-        "files is gone. What they did outside the sandbox, as through host tools, still stands."
+        f"files is {'gone' if exact else 'gone in whole or in part, so look before you redo it'}. "
+        "What they did outside the sandbox, as through host tools, still stands."
     )

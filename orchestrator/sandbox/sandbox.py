@@ -140,6 +140,7 @@ class Sandbox:
         async def write() -> None:
             cell.discard_waiting_agent()  # it would not see the file
             await cell.guest.write_file(str(path), content)
+            self._live.saver.note_change()
 
         await self._live.guard(write())
 

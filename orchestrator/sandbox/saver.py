@@ -117,7 +117,7 @@ class Saver:
     async def _salvage(self) -> None:
         newest = self._newest
         if newest and (not self._stored or self._calls.transcribed(newest.checkpoint.calls)):
-            await self._store(newest, False)
+            await self._offer(newest)
         checkpoint = self._keeper.save.checkpoint
         if self._calls.begun and checkpoint:
             saved, made = len(checkpoint.calls), len(self._calls.ended) + len(self._calls.under_way)
@@ -195,14 +195,23 @@ class Saver:
                     while not self._calls.transcribed(moment.checkpoint.calls):
                         self._transcript_grew.clear()
                         await self._transcript_grew.wait()
+            began = time.monotonic()
             try:
-                await self._store(moment, False)
+                await self._offer(moment)
             except OrchestratorError as error:
                 self._complain(error)
+            rest = max(_REST_SECONDS, 3 * (time.monotonic() - began))  # a save lists every change
             if moment.checkpoint.calls and time.monotonic() > side_files_at:
                 await self._conversations.save_side_files()
                 side_files_at = time.monotonic() + _SIDE_FILES_SECONDS
-            await asyncio.sleep(_REST_SECONDS)
+            await asyncio.sleep(rest)
+
+    async def _offer(self, moment: _Moment) -> None:
+        """In the middle of a call, as after its `git stash`, a look must not take work back."""
+        save, (ended, exact) = self._keeper.save, moment.checkpoint
+        midway = not exact and save.checkpoint is not None and save.checkpoint.calls == ended
+        if not midway or save.changes.keys() <= moment.picture.changes.keys():
+            await self._store(moment, False)
 
     def _complain(self, error: OrchestratorError) -> None:
         if self._cell.guest.alive and str(error) != self._complaint:

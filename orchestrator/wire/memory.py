@@ -93,8 +93,8 @@ class Account:
             elif overdue and now > _budget.next_stop:
                 others = {a: n for a, n in _budget.held.copy().items() if not a._stopping}
                 most = max(others.values(), default=0)
-                # Among equals nobody is hoarding: they take turns.
-                if most > min(2 * wanted, limit // 8):
+                # Honest sandboxes hold less for minutes, as while a long reply streams.
+                if most > limit // 8:
                     _budget.next_stop = now + PATIENCE / 4  # time for it to wind down
                     hoarder = max(others, key=others.__getitem__)
                     hoarder._stop(f"held {most // MIB:,} MiB", "while others waited", limit)

@@ -20,8 +20,8 @@ from orchestrator.workspace.scanner import Asked, Listing, Scanner
 from orchestrator.workspace.store import Content, Shelf
 from orchestrator.workspace.tree import LINK, Entry, folders_above, join, parent, same, too_long
 
-# Of the sandbox's own repository only this comes back, so that screening can report it.
-_HOOKS = ".git/hooks"
+# Of the sandbox's own repository only the hooks come back, so that screening can report them.
+_HOOKS, _REFS, _STASH = ".git/hooks", ".git/refs", ".git/refs/stash"
 
 
 class _Stale(NamedTuple):
@@ -33,7 +33,11 @@ class _Stale(NamedTuple):
 
 
 class Capture:
-    """One look. With `thorough` no signature is believed, and every file is read."""
+    """One look.
+
+    With `thorough` no signature is believed, and every file is read. With `repack` the changed
+    files are fetched again, even where the host has them.
+    """
 
     def __init__(
         self,
@@ -42,11 +46,14 @@ class Capture:
         before: Picture,
         content: Content,
         settings: WorkspaceSettings,
+        *,
         thorough: bool,
+        repack: bool,
     ) -> None:
         self._baseline, self._before, self._content = baseline, before, content
         self._scanner, self._settings, self._thorough = scanner, settings, thorough
         self._rules = Rules(settings)
+        self._anew = before.brought if repack else {}
         self._now: dict[str, Folder] = {}
         self._stale: dict[str, _Stale] = {}
         self._known_names: dict[str, set[str]] | None = None
@@ -110,7 +117,7 @@ class Capture:
             return Asked(dict.fromkeys(names, b""), only=True)
         start = len(folder) + bool(folder)
         signatures = {
-            path[start:]: b"" if self._thorough else known.signature
+            path[start:]: b"" if self._thorough or path in self._anew else known.signature
             for path, known in self._old(folder).files.items()
         }
         if self._known_names is None:
@@ -152,12 +159,15 @@ class Capture:
             now.unread.update(old.unread)
         for name in [*(names or ()), *listing.files]:
             now.unread.pop(path := join(folder, name), None)
-            now.subfolders.pop(_HOOKS if path == ".git" else path, None)
+            for subfolder in [_HOOKS, _REFS] if path == ".git" else [path]:
+                now.subfolders.pop(subfolder, None)
         for name in [*listing.gone, *listing.folders]:
             now.files.pop(join(folder, name), None)
         for name, size in listing.files.items():
             if too_long(path := join(folder, name)):
                 now.unread[path] = "its path is too long"
+            elif path == _STASH:
+                now.unread[path] = "work that `git stash` has put aside stays in the sandbox"
             elif path != ".git" and any(roles := self._roles(place, path)):
                 self._stale[path] = _Stale(size, *roles)
         found = self._subfolders(folder, listing, now)
@@ -188,6 +198,7 @@ class Capture:
             place = self._judge(now.place, path, True)
             if path == ".git":
                 found[_HOOKS] = self._rules.enter(Place(), _HOOKS, None, b"*.sample")
+                found[_REFS] = Place(excluded=True)
             elif too_long(path):
                 now.unread[path] = "its path is too long"
             elif path in self._baseline.scopes and not place.excluded:
@@ -242,7 +253,9 @@ class Capture:
     def _read(self, paths: list[str], shelf: Shelf) -> None:
         packer, scanner = Packer(shelf), self._scanner
         known = {path: self._now[parent(path)].files.get(path) for path in sorted(paths)}
-        versions = {path: each and each.entry for path, each in known.items()}
+        versions = {
+            p: each.entry if each and p not in self._anew else None for p, each in known.items()
+        }
         found: dict[str, Entry] = {}
         signatures = {}
         for path, reply in scanner.read(versions):

@@ -6,6 +6,8 @@ Looking is quick, and storing waits for the disk, so the two are separate steps 
 import asyncio
 import itertools
 import logging
+import time
+from collections import deque
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -26,6 +28,7 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 _MAX_LEFT_OUT = 1000
+_READERS_SECONDS = 10  # content outlasts its save by this much, for a `diff` of a live run
 
 
 class Keeper:
@@ -51,6 +54,7 @@ class Keeper:
         self._source = source
         self._looker = Looker(guest, source.baseline, settings, self.save, at_start)
         self._saved: Picture | None = None
+        self._recent: deque[tuple[float, Changes]] = deque()
         self._looking, self._keeping = asyncio.Lock(), asyncio.Lock()
 
     async def look(self, *, afresh: bool = False, thorough: bool = False) -> Picture:
@@ -65,18 +69,24 @@ class Keeper:
     async def keep(self, picture: Picture, checkpoint: Checkpoint | None = None) -> Changes:
         """Make a picture the run's save. If this fails, the last save stands."""
         async with self._keeping:
-            before = self.save
+            told = self._saved.no_room if self._saved else {}
+            self._recent.append((time.monotonic(), self.changes))
+            while self._recent[0][0] < time.monotonic() - _READERS_SECONDS:
+                self._recent.popleft()
             try:
                 await _in_thread(lambda: self._keep(picture, checkpoint))
             finally:
                 self._looker.in_use[self.changes] = self.save.packs
-            if news := self.save.left_out.keys() - before.left_out.keys():
-                log.warning("Not saved: %s.", some({p: self.save.left_out[p] for p in news}))
+            # What cannot be read is often a passing matter, so only the last save speaks of it.
+            news = {path: why for path, why in picture.no_room.items() if path not in told}
+            if news := news | ({} if checkpoint else picture.unread):
+                log.warning("Not saved: %s.", some(news))
             return self.changes
 
     async def tidy(self) -> None:
         """Drop content that no save, and no `Changes` still in use, needs. Looks do this too."""
         async with self._looking:
+            self._recent.clear()
             needed = list(self._looker.in_use.values())
             await _in_thread(lambda: self._looker.tidy(needed))
 

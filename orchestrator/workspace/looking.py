@@ -20,7 +20,7 @@ from orchestrator.workspace.capture import Capture
 from orchestrator.workspace.conversation import Conversation, talk_to
 from orchestrator.workspace.picture import Picture
 from orchestrator.workspace.saves import Save, packs_of
-from orchestrator.workspace.scanner import Scanner, TooManyNames, too_much
+from orchestrator.workspace.scanner import SLACK, Scanner, TooManyNames, require_few, too_much
 
 _SPARE_BYTES = 2**26
 
@@ -48,10 +48,8 @@ class Looker:
 
     async def look(self, *, afresh: bool, thorough: bool) -> Picture:
         """With `afresh`, the sandbox's notes of what was touched are not relied on."""
-        if self._is_wasteful():
-            self._picture, afresh = None, True  # so that all the changes are packed anew
         try:
-            if self._program and not afresh:
+            if self._program and not (afresh or self._is_wasteful()):
                 with suppress(SandboxError):  # the agent may have killed it
                     return await self._look(self._program, _at_touched, thorough)
             return await self._look(
@@ -85,9 +83,13 @@ class Looker:
             self.tidy(needed)
             shelf, scanner = store.Shelf(packs_of(self._run_folder)), Scanner(talk, self._settings)
             before = self._picture or self._at_start()
-            seen = self._baseline, before, self._content, self._settings, thorough
+            # A resumed run starts with the packs of the earlier one, which may be removed.
+            repack = self._picture is None or self._is_wasteful()
+            seen = self._baseline, before, self._content, self._settings
             try:
-                picture = way(scanner, Capture(scanner, *seen), shelf)
+                picture = way(
+                    scanner, Capture(scanner, *seen, thorough=thorough, repack=repack), shelf
+                )
                 for name in (name for name in shelf.written if name.endswith(".pack")):
                     self._stored[Path(name).stem] = (shelf.folder / name).stat().st_size
                 self._require_bounded(picture)
@@ -105,8 +107,9 @@ class Looker:
         return self._picture
 
     def _require_bounded(self, picture: Picture) -> None:
-        """Room is given by the sizes that were listed, and what is then sent can be larger."""
-        if picture.size > 3 * self._settings.max_size:
+        """Many looks, each within the limits, must not add up to more."""
+        require_few([*picture.folders, *picture.unread, *picture.brought], self._settings)
+        if picture.size > SLACK * self._settings.max_size:
             raise too_much(f"{self._settings.max_size:,} bytes", "max_size")
 
     def _is_wasteful(self) -> bool:

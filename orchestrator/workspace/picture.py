@@ -69,7 +69,9 @@ class Picture:
         originals: dict[str, dict[str, Entry]] = defaultdict(dict)
         for path, entry in baseline.items():
             originals[parent(path)][path] = entry
-        folders = {path: Folder(originals[path]) for path in {"", *folders_above(baseline)}}
+        folders = {
+            path: Folder(originals[path]) for path in {"", *folders_above([*baseline, *files])}
+        }
         for path in filter(None, folders):
             folders[parent(path)].subfolders[path] = Place()
         for path, entry in files.items():

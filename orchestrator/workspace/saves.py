@@ -45,6 +45,7 @@ class Save:
     """Work in the sandbox that is not in this save, each with the reason."""
     checkpoint: Checkpoint | None = None
     """None in a run's last save, which is made once its agents have stopped."""
+    version: int = VERSION
 
     @property
     def lineage(self) -> list[Path]:
@@ -73,6 +74,8 @@ class Save:
         record["folder"] = record["folder"] and Path(record["folder"])
         record["changes"] = changes_from(record["changes"])
         record["artifacts"] = {path: Entry(*row) for path, row in record["artifacts"].items()}
-        if record.get("checkpoint"):
+        if "checkpoint" not in record:
+            record["version"] = 1
+        elif record["checkpoint"]:
             record["checkpoint"] = Checkpoint(*record["checkpoint"])
         return cls(run_folder, **record)

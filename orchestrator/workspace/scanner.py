@@ -7,7 +7,7 @@ Only files, links and folders can be expressed at all, and every count and size 
 
 import os
 import struct
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -25,6 +25,8 @@ _NAMES_PER_FILE = 3  # folders, deletions and ignored files are listed too
 _BYTES_PER_PATH = 128  # on average; real projects are near half of that
 _SPARE_NAMES = 100_000  # so that a low max_files can still choose among many
 _MAX_TOUCHED = 5000
+SLACK = 3
+"""Room is given by the sizes in a listing. What is sent may be up to this many times max_size."""
 _HASHED_PER_SECOND = 2**23  # far slower than any real machine
 
 
@@ -64,9 +66,9 @@ class Scanner:
     def __init__(self, talk: Conversation, settings: WorkspaceSettings) -> None:
         self.talk = talk
         self._settings = settings
-        self._names = _NAMES_PER_FILE * settings.max_files + _SPARE_NAMES
+        self._names = _most_names(settings)
         self._path_bytes = _BYTES_PER_PATH * self._names
-        self._bytes = settings.max_size
+        self._bytes = SLACK * settings.max_size
 
     def watch(self) -> None:
         """From now on, have the sandbox note what happens in each folder that is listed."""
@@ -157,6 +159,17 @@ class Scanner:
     def intact(self) -> bool:
         """False if the file whose content was just taken shrank as it was sent."""
         return self.talk.take(1) == b"."
+
+
+def require_few(paths: Collection[str], settings: WorkspaceSettings) -> None:
+    """What many looks have gathered must be no more than one may list."""
+    most = _most_names(settings)
+    if len(paths) > most or sum(map(len, paths)) > _BYTES_PER_PATH * most:
+        raise TooManyNames(settings)
+
+
+def _most_names(settings: WorkspaceSettings) -> int:
+    return _NAMES_PER_FILE * settings.max_files + _SPARE_NAMES
 
 
 def too_much(what: str, setting: str) -> LimitError:

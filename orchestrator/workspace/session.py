@@ -52,16 +52,15 @@ class Workspace:
             return cls(guest, source, config, partial(Picture.at_start, {}, {}, {}))
 
         def send(talk: Conversation) -> Callable[[], Picture]:
-            files, unchanged = baseline.files, baseline.files
+            files = baseline.files
             if earlier:
-                # The earlier run may be removed, so the first save fetches its changes anew.
-                unchanged = {p: entry for p, entry in files.items() if p not in earlier.changes}
-                files = unchanged | {p: new for p, (_, new) in earlier.changes.items() if new}
+                files = {p: entry for p, entry in files.items() if p not in earlier.changes}
+                files |= {p: new for p, (_, new) in earlier.changes.items() if new}
             content = earlier.content if earlier else store.Content(store.shared())
             with store.storing():
                 _require_room(baseline, content, config)
                 signatures = loading.send(talk, content, baseline, files)
-            return partial(Picture.at_start, baseline.files, unchanged, signatures)
+            return partial(Picture.at_start, baseline.files, files, signatures)
 
         return cls(guest, source, config, await converse(guest, "workspace_load", guest.cwd, send))
 

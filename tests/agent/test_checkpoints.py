@@ -7,13 +7,22 @@ from contextlib import suppress
 import pytest
 from claude_agent_sdk import InMemorySessionStore
 
-from orchestrator import LimitError, OrchestratorError, Sandbox, SandboxConfig, Status, query
+from orchestrator import (
+    LimitError,
+    OrchestratorError,
+    Sandbox,
+    SandboxConfig,
+    SandboxError,
+    Status,
+    query,
+)
 from orchestrator.records.runs import RunStore
 from orchestrator.sandbox import saver
 from orchestrator.testing import Reply, ToolUse
 from orchestrator.workspace.saves import Save
 from tests.support.agents import ask, bash, bypassing, decision, hook, result_of
 from tests.support.kills import kill
+from tests.workspace.trees import checkout, git
 
 BUSY = "touch /tmp/busy; sleep 100"
 
@@ -226,3 +235,72 @@ async def test_an_agent_that_kills_the_watcher_still_gets_checkpoints(script, ca
     async with Sandbox(resume=run.id) as box:
         assert await box.read_file("log") == b"1\n2\n"
     assert "could not be saved" not in caplog.text
+
+
+async def test_a_container_lost_just_before_the_end_is_not_a_success():
+    with pytest.raises(SandboxError):
+        async with Sandbox() as box:
+            cell = box._live.cell
+
+            async def slow_to_explain():
+                await asyncio.sleep(0.5)
+
+            cell.container.diagnose = slow_to_explain
+            await kill(box.isolation.container)
+            await until(lambda: not cell.guest.alive)
+    assert box.status == Status.SANDBOX_FAILED
+
+
+async def test_a_call_of_very_many_writes_is_saved_whole(script, runtime):
+    program = "import os\nlogs = [os.open(n * 99, 65) for n in 'ab']\n"
+    program += "for n in range(160_000): os.write(logs[n % 2], b'.')"
+    script(bash("true"), bash(f'python3 -c "{program}"; echo real > made'), bash(BUSY))
+    run = await cut_off(2, config=SandboxConfig(runtime=runtime))
+    assert "made" in Save.read(run.folder).changes
+
+
+async def test_a_look_in_the_middle_of_a_call_takes_no_work_back(script, tmp_path):
+    async def look_midway(box):
+        await box.exec(["sh", "-c", "until [ -e /tmp/busy ]; do sleep 0.05; done"])
+        await until(lambda: not box._live.saver._newest.picture.changes)
+        await asyncio.sleep(1)  # time to store it, if it were to be
+
+    (tmp_path / "app.py").write_text("old\n")
+    script(bash("echo new > app.py"), bash(f"git stash; {BUSY}; git stash pop"))
+    run = await cut_off(1, then=look_midway, workspace=tmp_path)
+    assert list(Save.read(run.folder).changes) == ["app.py"]
+
+
+async def test_work_between_calls_is_saved_too(script):
+    def saved(name):
+        return until(lambda: name in Save.read(last_run().folder).changes)
+
+    later = "until [ -e /tmp/go ]; do sleep 0.02; done; sleep 1; touch background"
+    script(bash(later, run_in_background=True), "Started", "Seen")
+    async with Sandbox() as box, box.client(bypassing()) as client:
+        await client.query("Work")
+        await result_of(client.receive_response())
+        await box.write_file("written", "")
+        await saved("written")
+        await box.exec(["touch", "/tmp/go"])
+        await saved("background")
+
+
+async def test_changes_applied_only_to_a_branch_still_come_with_the_conversation(script, tmp_path):
+    model = script(bash("echo 1 > made"), "One", bash("cat made"), "Two")
+    async with Sandbox(workspace=checkout(tmp_path, {"a": ""})) as box:
+        first = await ask(box)
+    git(tmp_path, "config", "user.name", "Test")
+    git(tmp_path, "config", "user.email", "test@example.com")
+    (await box.changes()).apply(branch="work")
+    await result_of(query(prompt="Go", options=bypassing(cwd=tmp_path, resume=first.session_id)))
+    assert model.requests[-1].tool_results[-1] == "1"
+
+
+async def test_a_resume_that_saved_nothing_gives_way_to_the_run_before(script, cli):
+    script("One", "Two")
+    first = json.loads(cli("run", "First", "--json").stdout)["run_id"]
+    assert cli("resume", "last", "Second", "--runtime", "no-such-runtime").returncode != 0
+    assert last_run().parent == first
+    done = cli("resume", "last", "Third")
+    assert (done.stdout, f"goes on from run {first}" in done.stderr) == ("Two\n", True)

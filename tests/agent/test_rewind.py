@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from orchestrator.agent import calls
-from orchestrator.agent.rewind import close_turn, rewind
+from orchestrator.agent.rewind import as_told, close_turn, rewind
 
 
 def said(reply, call=None):
@@ -45,6 +45,13 @@ def test_nothing_is_kept_from_after_a_subagents_unsaved_call():
     conversation = {"main": [*FIRST, report], "helper": [said("h", "x"), result("x", at="2")]}
     assert rewind(conversation, {"a"}).conversation == {"main": FIRST, "helper": []}
     assert rewind(conversation, {"a", "x"}).conversation == conversation
+
+
+def test_a_result_that_was_once_taken_back_does_not_return_from_a_programs_store():
+    stored = {"main": [PROMPT, said("1", "a"), said("1", "b"), result("a"), result("b")]}
+    ours = rewind(stored, {"a"}).conversation
+    assert ours != stored
+    assert as_told(stored, ours) == ours
 
 
 KEYS = ["type", "uuid", "id", "message", "content", "timestamp", "tool_use_id", "attachment"]

@@ -149,6 +149,6 @@ def test_no_key_and_no_engine_are_both_reported(cli, monkeypatch, tmp_path):
     monkeypatch.setenv("DOCKER_HOST", f"unix://{tmp_path}/absent.sock")
     done = cli("doctor")
     lines = [line.split()[:2] for line in done.stdout.splitlines()]
-    assert lines == [["fail", "key"], ["fail", "engine"], ["skip", "probes"]]
+    assert lines == [["fail", "key"], ["pass", "records"], ["fail", "engine"], ["skip", "probes"]]
     assert "ANTHROPIC_API_KEY" in done.stdout
     assert done.returncode == 3

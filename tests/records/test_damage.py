@@ -135,7 +135,7 @@ def what_resume_loads(run):
 def conversation_of(run):
     record = RunStore(SandboxConfig.load().records).find(run)
     conversation = transcripts.read(record.folder, record.session_id) if record.session_id else {}
-    resumed = resuming.resume(record, conversation, files_came=True, foreign=())
+    resumed = resuming.resume(record, conversation, instead=None, files_came=True, foreign=())
     return hashlib.sha256(repr(resumed).encode()).hexdigest()
 
 

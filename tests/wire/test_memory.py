@@ -103,9 +103,10 @@ async def test_a_hoarder_gains_nothing_by_giving_way_a_drop_at_a_time(monkeypatc
     assert hoarder.errors
 
 
-async def test_equals_take_turns_however_long_they_wait(impatient):
+@pytest.mark.parametrize("wanted", [18, 5])
+async def test_small_holders_take_turns_however_long_they_wait(impatient, wanted):
     holders = [await Holder().take(20) for _ in range(6)]
-    waiting = await waits(Holder().take(18))
+    waiting = await waits(Holder().take(wanted))
     holders[0].holds.close()
     await waiting
     assert not any(holder.errors for holder in holders)

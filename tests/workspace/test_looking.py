@@ -9,7 +9,8 @@ from contextlib import suppress
 import pytest
 
 from orchestrator.workspace import looking, scanner
-from tests.workspace.trees import Link, opened, write
+from orchestrator.workspace.changes import Changes
+from tests.workspace.trees import Link, git, opened, write
 
 NAMES = ["a", "b", "c", "d.log"]
 PROJECT = {"a/a": "1", "a/b/c": "1", "b": "1", "c/d.log": "1", ".gitignore": "c/\n"}
@@ -106,3 +107,24 @@ async def test_packs_that_are_mostly_out_of_date_are_replaced(tmp_path, monkeypa
             await box.save({"big": os.urandom(100_000), f"small-{number}": "x\n"}, afresh=False)
         assert sum(pack.stat().st_size for pack in box.run_folder.rglob("*.pack")) < 450_000
         assert (await box.save()).patch.count("\n+x\n") == 20
+
+
+async def test_a_stash_is_reported_for_as_long_as_it_is_there(tmp_path):
+    async with opened(write(tmp_path, {"a": "1"})) as box:
+        await box.save({"a": "2"})
+        git(box.inside, "stash")
+        changes = await box.save(afresh=False)
+        assert (changes.files, list(changes.left_out)) == ([], [".git/refs/stash"])
+        git(box.inside, "stash", "pop")
+        changes = await box.save(afresh=False)
+        assert (changes.files, changes.left_out) == (["a"], {})
+
+
+async def test_another_process_can_still_read_a_save_that_was_just_replaced(tmp_path):
+    async with opened(tmp_path) as box:
+        await box.save({"a": "first\n"})
+        read_earlier = Changes.load(box.run_folder)
+        for text in "234":
+            write(box.inside, {"a": text})
+            await box.keeper.keep(await box.keeper.look())
+        assert "+first" in read_earlier.patch

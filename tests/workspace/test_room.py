@@ -1,5 +1,7 @@
 """Past `max_files` or `max_size`, what fits is kept and the rest is named."""
 
+import sys
+
 import pytest
 
 from orchestrator.workspace import scanner
@@ -64,9 +66,45 @@ async def test_a_workspace_at_its_limits_can_be_edited_throughout(tmp_path):
             assert (changes.files, changes.left_out) == (["a", "b"], {})
 
 
-async def test_an_inherited_edit_that_does_not_fit_is_not_a_deletion(tmp_path):
-    async with opened(write(tmp_path, {"a": "1"})) as first:
-        await first.save({"a": b"2" * 2000})
-    async with opened(Source.saved(first.run_folder, configured()), max_size=1000) as second:
+async def test_a_flood_that_fills_the_limit_exactly_does_not_cost_the_edit(tmp_path):
+    flood = {f"out/{number}": "1" for number in range(300)} | {".gitignore": "*.log\n" * 10}
+    async with opened(write(tmp_path, {"a": ""}), max_size=200) as box:
+        assert "+edit" in (await box.save(flood | {"a": "edit\n"}, thorough=True)).patch
+
+
+async def test_folders_that_cannot_be_read_do_not_pile_up(tmp_path, monkeypatch):
+    monkeypatch.setattr(scanner, "_SPARE_NAMES", 50)
+    async with opened(tmp_path, max_files=1) as box:
+        unreadable(box, b"shut")
+        for number in range(5):
+            for inner in range(20):
+                (box.inside / f"{number}-dir/{inner}").mkdir(parents=True)
+            await box.keeper.look()
+            write(box.inside, {f"{number}-dir": None, f"{number}-dir/shut": ""})
+            assert len((await box.keeper.look()).folders) <= 53
+
+
+@pytest.mark.parametrize("path", ["src/app.py", "src/new.py"])
+@pytest.mark.parametrize("whole_folder", [False, True])
+async def test_an_inherited_edit_that_cannot_be_read_stands(tmp_path, path, whole_folder):
+    async with opened(write(tmp_path, PROJECT)) as first:
+        await first.save({path: "edited\n"})
+    async with opened(Source.saved(first.run_folder, configured())) as second:
+        write(second.inside, {"src/shut": ""} if whole_folder else {path: "shut"})
+        unreadable(second, b"shut")
         changes = await second.save()
-    assert (changes.files, list(changes.left_out)) == ([], ["a"])
+    assert (changes.files, "+edited" in changes.patch) == ([path], True)
+    assert list(changes.left_out) == ["src" if whole_folder else path]
+
+
+def unreadable(box, mark):
+    """Root reads anything. So: a file that holds `mark`, and a folder with that name in it."""
+    program = f"""
+import os, runpy
+listdir, open_ = os.listdir, os.open
+def refuse(): raise PermissionError(13, "Permission denied")
+os.listdir = lambda path: refuse() if {mark} in listdir(path) else listdir(path)
+os.open = lambda path, *rest: refuse() if open(path, "rb").read() == {mark} else open_(path, *rest)
+runpy.run_module("orchestrator.guest.workspace_scan", run_name="__main__")
+"""
+    box.guest.spawn_program = lambda _, top: box.guest.spawn([sys.executable, "-c", program, top])
