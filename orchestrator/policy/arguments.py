@@ -22,7 +22,8 @@ PATH_ARGUMENTS = frozenset({"file_path", "notebook_path", "path"})
 MAX_SCANNED = 2**25  # characters of one argument, over all patterns: about half a second
 _COST_OF_A_TRY = 32  # in characters, so that a flood of short commands counts too
 _COST_OF_A_PATH = 512
-COST_OF_SPLITTING = 64  # for each character of a line of shell
+_COST_OF_A_STEP = 128  # in splitting a line of shell
+_COST_OF_A_CHARACTER = 16  # of its commands. A here-document's text costs nothing
 
 Globs = tuple[tuple[str, str], ...]
 """Patterns, each with a clue: plain text that is in every value that it matches."""
@@ -103,10 +104,17 @@ class Argument:
     @functools.cached_property
     def chain(self) -> list[str]:
         """The commands of a line of shell, if they are beyond doubt."""
-        return list(dict.fromkeys(shell.certain(self._to_split())))
+        return list(dict.fromkeys(shell.certain(self.text or "")))
 
     def fits(self, command: str, globs: Globs) -> bool:
-        return any(self._match(command, pattern) for pattern, _ in globs)
+        """In `ls=1 rm a` the program is rm, so `ls*` does not stand for it."""
+        self._charge("", len(globs) * _COST_OF_A_TRY)
+        return any(
+            clue in command
+            and self._match(command, pattern)
+            and (shell.ASSIGNMENT.match(pattern) or not shell.ASSIGNMENT.match(command))
+            for pattern, clue in globs
+        )
 
     def is_path_in(self, search: Callable[[bytes], object], restricts: bool) -> bool:
         """Whether an expression for paths from the root finds this one."""
@@ -127,26 +135,28 @@ class Argument:
         return False
 
     @functools.cached_property
+    def _split(self) -> list[str]:
+        if self.shell_in is None or self.text is None:
+            return []
+        found = shell.possible(self.text, functools.partial(self._charge, "", _COST_OF_A_STEP))
+        self._charge("", sum(map(len, found)) * _COST_OF_A_CHARACTER)
+        return found
+
+    @functools.cached_property
     def _files(self) -> list[tuple["Argument", bool]]:
         cwd = self.shell_in or WORKSPACE
-        named = shell.files(self._to_split())
+        named = dict.fromkeys(shell.files(self._split))
         self._charge("", len(named) * (len(cwd) + _COST_OF_A_PATH))
         return [(self._of_path(path, cwd), written) for path, written in named]
 
     @functools.cached_property
     def _commands(self) -> list[str]:
-        return [] if self.shell_in is None else shell.possible(self._to_split())
+        return list(dict.fromkeys(each for one in self._split for each in shell.spellings(one)))
 
     @functools.cached_property
     def _all_text(self) -> str:
         """Where clues are looked for."""
-        whole = self.readings[0]
-        start = whole[:4096]  # most commands are in it as they are
-        return "\n".join([whole, *(each for each in self._commands if each not in start)])
-
-    def _to_split(self) -> str:
-        self._charge("", len(self.text or "") * COST_OF_SPLITTING)
-        return self.text or ""
+        return "\n".join([self.readings[0], *self._commands])
 
     def _match(self, text: str, pattern: str) -> bool:
         self._charge(text)

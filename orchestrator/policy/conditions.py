@@ -76,11 +76,11 @@ def for_entry(entry: Entry, restricts: bool) -> Test:
     return for_globs(entry.argument, (_only_stars(pattern),), restricts)
 
 
-def for_chain(own: Globs, allowed: Globs) -> Test:
+def for_chain(written: str, allowed: Globs) -> Test:
     """This rule allows a command of the chain, and every command is allowed by some rule."""
-    exact = {pattern for pattern, _ in own if "*" not in pattern}
+    own = command_globs(written, False)
     return lambda argument: (
-        _only_stars(argument.text or "*") in exact
+        (argument.text == written and "*" not in written)
         or (
             any(argument.fits(command, own) for command in argument.chain)
             and all(argument.fits(command, allowed) for command in argument.chain)

@@ -9,7 +9,7 @@ from orchestrator.config.policy import PolicySettings, Rule
 from orchestrator.config.spelling import fold
 from orchestrator.config.tools import ARGUMENTS, SUBJECTS
 from orchestrator.policy import scope
-from orchestrator.policy.arguments import COST_OF_SPLITTING, Argument, TooMuchWork
+from orchestrator.policy.arguments import Argument, TooMuchWork
 from orchestrator.policy.conditions import command_globs
 from orchestrator.policy.principal import Principal
 from orchestrator.policy.verdict import STRICTEST_FIRST, ToolCall, Verdict
@@ -17,6 +17,7 @@ from orchestrator.wire.layout import WORKSPACE
 
 MAX_TOOL_NAME = 256  # the model API allows 128 characters
 MAX_CWD = 4096  # Linux's PATH_MAX
+_PASSES_TO_SPLIT = 256  # a line of shell in which every character is a step
 _MAX_KEYS = 256  # of one call, in which another spelling of an argument is looked for
 
 _PHRASES = {"allow": "allows this call", "deny": "denies this call", "ask": "asks for approval"}
@@ -91,7 +92,7 @@ class Rules:
             return 0
         selected = self._for_tool(call.tool)
         values = [call.cwd, *map(call.input.get, _keys(selected.arguments, call).values())]
-        passes = len(selected.rules) + COST_OF_SPLITTING * ("command" in selected.arguments)
+        passes = len(selected.rules) + _PASSES_TO_SPLIT * ("command" in selected.arguments)
         return passes * sum(len(value) for value in values if isinstance(value, str))
 
     def _select(self, tool: str) -> _ToolRules:

@@ -56,7 +56,7 @@ def conditions(tool: str, rule: Rule, entry: Entry, allowed: Globs) -> Condition
         found.append((name, for_globs(name, patterns, rule.restricts)))
     if allows_commands(rule, entry):
         own = command_globs(entry.pattern, False)
-        found.append(("command", for_chain(own, own + allowed if rule.match else allowed)))
+        found.append(("command", for_chain(entry.pattern, own + allowed if rule.match else allowed)))
     elif entry.argument:
         test = for_entry(entry, rule.restricts)
         if tool == "Bash" and entry.tool in ("Read", "Edit"):

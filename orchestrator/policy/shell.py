@@ -5,16 +5,24 @@ a plain chain, for rules that allow. Neither follows what a program goes on to r
 """
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import pairwise
 
 _QUOTED = r"""'[^']*+'|"(?:[^"\\]|\\.)*+"|\\."""
-_COMMAND = re.compile(rf"(?:{_QUOTED}|[<>]&|&>|[^;&|()`\n])++", re.DOTALL)
-_SUBSTITUTION = re.compile(r"""'[^']*+'|"((?:[^"\\]|\\.)*+)"|\\.""", re.DOTALL)
-_INNER = re.compile(r"\$\(([^()]*+)|`([^`]*+)`")
-_WORD = rf"(?:{_QUOTED}|\S)"
+# The next piece outside double quotes, and inside them.
+_CODE = re.compile(
+    r"""(?P<comment>(?<![^\s;&|(])#[^\n]*+)"""
+    r"""|<<-?[ \t]*+(?P<document>'[^'\n]++'|"[^"\n]++"|\\?[A-Za-z_][\w.-]*+)"""
+    r"""|(?:'[^']*+'|\$'(?:[^'\\]|\\.)*+'|\\.#?|[<>]&|&>|<<<|[^;&|()`\n"'$<#])++|\$\(|.""",
+    re.DOTALL,
+)
+_STRING = re.compile(r"""(?:\\.|[^"`$])++|\$\(|.""", re.DOTALL)
+_SUBSTITUTION = re.compile(r"\\.|\$\(([^()]*+)|`([^`]*+)`")
+_SHELL = re.compile(r"(?<![\w.-])(?:ba|da|z)?sh(?![\w./-])")
 _LEADER = re.compile(
-    rf"(?:\w++={_WORD}*+\s++)++|(?:if|then|elif|else|while|until|do|[!{{])\s++|(?:/usr)?(?:/local)?/s?bin/"
+    rf"(?:\w++=(?:{_QUOTED}|\S)*+\s++)++"
+    r"|(?:if|then|elif|else|while|until|do|[!{])\s++"
+    r"|(?:/usr)?(?:/local)?/s?bin/"
     r"|(?:sudo|env|exec|command(?!\s+-[vV])|builtin|time|timeout|nice|nohup|stdbuf|xargs)\s++"
     r"(?:-[usI]\s++\S++\s++|[-\d]\S*+\s++)*+",
     re.DOTALL,
@@ -26,42 +34,54 @@ _TOKEN = re.compile(rf"[<>]++|(?:{_QUOTED}|[^\s<>])++", re.DOTALL)
 _FIRST_FILE = {"cat": 0, "head": 0, "tail": 0, "tee": 0, "awk": 1, "grep": 1, "rg": 1, "sed": 1}
 _NO_FILE = re.compile(r"&|/dev/(?:null|stdout|stderr)$")
 HOME_VARIABLE = re.compile(r"^\$(?:HOME\b|\{HOME\})")
-_TEXT_FOLLOWS = re.compile(r"""<<-?\s*+(['"])(\w++)\1""")
-_SHELL = re.compile(r"\b(?:ba|da|z)?sh(?:\s|$)(?<!\.sh\s)(?<!\.sh)")
+ASSIGNMENT = re.compile(r"\w++[=+\[]")
 
 _HARMLESS = r" (?:2>&1|[12&]?> ?/dev/null)(?![^ \t\n;&|])"
+# "$(cat <<'EOF' ... EOF)" is how Claude Code writes a commit's message. Nothing in it runs.
+_MESSAGE = r""""\$\(cat <<'EOF'\n(?:(?!EOF)[^\n]*+(?<!\\)\n)*+EOF\n *+\)\""""
 _PLAIN = re.compile(
-    rf"""((?:{_HARMLESS}|'[^']*+'|"(?:[^"\\`$]|\\.|\$\w)*+"|\\.|\$\w|[^;&|()<>`$#'"\\\n])++)"""
-    r"(?:&&|\|\||[;|\n]|\Z)"
+    rf"""((?:{_HARMLESS}|{_MESSAGE}|'[^']*+'|"(?:[^"\\`$]|\\.|\$\w)*+"|\\.|\$\w"""
+    r"""|[^;&|()<>`$#'"\\\n])++)(?:&&|\|\||[;|\n]|\Z)[ \t\n]*+""",
+    re.DOTALL,
 )
 
 
-def possible(text: str) -> list[str]:
-    """Each command, with and without what leads up to its program, its quotes and redirections."""
+def possible(text: str, step: Callable[[], None]) -> list[str]:
+    """Each command, with and without what leads up to its program. `step` may raise to stop."""
     found: dict[str, None] = {}
-    for command in _commands(text):
-        words = " ".join(_unquoted(command).split())
-        found.update(dict.fromkeys([command, words, _REDIRECTION.sub("", words)]))
-    return list(found)
+    for whole in dict.fromkeys(_split(text, step)):
+        command = whole.replace("\\\n", "").strip()
+        for _ in range(_MAX_LEADERS):
+            step()
+            found[command] = None
+            if not (leader := _LEADER.match(command)):
+                break
+            command = command[leader.end() :]
+    return list(filter(None, found))
 
 
-def files(text: str) -> set[tuple[str, bool]]:
+def spellings(command: str) -> tuple[str, ...]:
+    """The command as it is, without its quotes and extra spaces, and without redirections too."""
+    words = " ".join(_unquoted(command).split())
+    return command, words, _REDIRECTION.sub("", words)
+
+
+def files(commands: Iterable[str]) -> Iterator[tuple[str, bool]]:
     """The files that redirections and everyday programs name, each with whether it is written."""
-    found = set()
-    for command in _commands(text):
+    for command in commands:
         program, *words = _TOKEN.findall(command) or [""]
-        operands = []
+        found, operands = [], []
         for before, word in pairwise([program, *words]):
             if before in ("<", ">", ">>"):
-                found.add((_unquoted(word), before != "<"))
-            elif not word.startswith(("-", "<", ">")):
-                operands.append(_unquoted(word))
+                found.append((word, before != "<"))
+            elif not word.startswith(("-", "<", ">")) and not before.startswith("<<"):
+                operands.append(word)
         if program in _FIRST_FILE:
             writes = program == "tee" or (program == "sed" and "-i" in words)
-            found.update((path, writes) for path in operands[_FIRST_FILE[program] :])
-    return {
-        (HOME_VARIABLE.sub("~", path), writes) for path, writes in found if not _NO_FILE.match(path)
-    }
+            found += [(word, writes) for word in operands[_FIRST_FILE[program] :]]
+        for word, writes in dict.fromkeys(found):
+            if not _NO_FILE.match(path := _unquoted(word)):
+                yield HOME_VARIABLE.sub("~", path), writes
 
 
 def certain(text: str) -> list[str]:
@@ -70,42 +90,65 @@ def certain(text: str) -> list[str]:
     while position < len(text):
         if not (found := _PLAIN.match(text, position)):
             return []
-        commands.append(found[1].strip(" \t"))
+        commands.append(found[1].replace("\\\n", "").strip(" \t"))
         position = found.end()
     return commands
 
 
-def _commands(text: str) -> Iterator[str]:
-    lines = list(_without_documents(text.replace("\\\n", " ")))
-    # Line by line too, where an apostrophe in a comment cannot pair with a later one.
-    scripts = dict.fromkeys(["\n".join(lines), *lines])
-    for script in [each for each in scripts if "$(" in each or "`" in each]:
-        for quoted in _SUBSTITUTION.findall(script):
-            scripts.update(dict.fromkeys(map("".join, _INNER.findall(quoted))))
-    for found in dict.fromkeys(each for script in scripts for each in _COMMAND.findall(script)):
-        command = found.strip()
-        for _ in range(_MAX_LEADERS):
-            yield command
-            if not (leader := _LEADER.match(command)):
-                break
-            command = command[leader.end() :]
+def _split(text: str, step: Callable[[], None]) -> Iterator[str]:
+    """The commands as bash reads them. In a command, a substitution is left empty."""
+    command: list[str] = []
+    opened: list[tuple[str, list[str]]] = []  # what will close it, and the command that goes on
+    documents: list[str] = []
+    position, line, lost = 0, 0, False
+    while position < len(text) and not lost:
+        step()
+        closer = opened[-1][0] if opened else None
+        found = (_STRING if closer == '"' else _CODE).match(text, position)
+        assert found is not None
+        piece, position = found[0], found.end()
+        if piece == closer:
+            if closer != '"':
+                yield "".join(command)
+            command = opened.pop()[1]
+            command += [piece] if command else []
+        elif piece == '"':
+            command.append(piece)
+            opened.append((piece, command))
+        elif piece in ("$(", "`"):
+            command.append(piece)
+            opened.append(("`" if piece == "`" else ")", command))
+            command = []
+        elif closer == '"' or piece not in (";", "&", "|", "(", ")", "\n"):
+            lost = piece == "'" and closer != '"'
+            command += [] if found.lastgroup == "comment" else [piece]
+            documents += [found["document"]] if found.lastgroup == "document" else []
+        else:
+            yield "".join(command)
+            command = []
+            opened += [(")", [])] if piece == "(" else []
+            if piece == "\n":
+                # What a shell is given is read on as commands. Any other document is only text.
+                for name in () if documents and _SHELL.search(text, line, position) else documents:
+                    body, end, position = _document(text, position, _unquoted(name))
+                    lost = lost or not end
+                    if name == _unquoted(name):  # with a bare name, its substitutions run
+                        for inner in filter(None, map("".join, _SUBSTITUTION.findall(body))):
+                            yield from _split(inner, step)
+                documents, line = [], position
+    yield "".join(command)
+    if lost or opened:  # a quote or a document with no end: trust none of them
+        yield from re.split(r"[;&|()`\n]", text)
+
+
+def _document(text: str, start: int, name: str) -> tuple[str, bool, int]:
+    """A here-document's text, whether it has its last line, and where the commands go on."""
+    position = start
+    while (end := text.find("\n", position)) >= 0 and text[position:end].strip() != name:
+        position = end + 1
+    end = end if end >= 0 else len(text)
+    return text[start:position], text[position:end].strip() == name, end + 1
 
 
 def _unquoted(text: str) -> str:
     return text.replace("'", "").replace('"', "").replace("\\", "")
-
-
-def _without_documents(text: str) -> Iterator[str]:
-    """The lines, but for those of a <<'DOCUMENT' that no shell is given: they are only text."""
-    end = None
-    held: list[str] = []
-    for line in text.split("\n"):
-        if end is None:
-            yield line
-            if (start := _TEXT_FOLLOWS.search(line)) and not _SHELL.search(line):
-                end = start[2]
-        elif line.strip() == end:
-            end, held = None, []
-        else:
-            held.append(line)
-    yield from held

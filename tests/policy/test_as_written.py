@@ -15,6 +15,7 @@ from orchestrator.policy.verdict import ToolCall
 
 ADA = Principal(user="ada", tenant="acme", attributes={"role": "intern"})
 PUSH = {"command": "git push origin main"}
+MESSAGE = "ls \"$(cat <<'EOF'\n{}\nEOF\n)\""
 
 
 def applies(decision, rule, tool, **arguments):
@@ -130,7 +131,11 @@ def test_an_argument_is_named_however_it_is_spelt(name):
         "for r in a b; do git push $r; done",
         "# don't\ncd a && git push # won't",
         'git commit -m "$(cat <<\'E\'\nIt\'s "done"\nE\n)" && git push',
-        "bash <<'E'\ncd a && git push\nE",
+        *("bash <<'E'\ncd a && git push\nE", "cat <<E | sh\ngit push\nE", "f() { git push; }"),
+        *("cat <<E\nIt's $(git push)\nE", "cat <<A <<-B\n'\nA\n\t\"\n\tB\ngit push"),
+        *("echo \"<<'E'\"\ngit push\nE", "# <<'E'\ngit push\nE", "echo $((a<<b))\ngit push"),
+        *('echo "$(echo "a"; git push)"', 'echo "$(a $(b); git push)"', "A=$(b) git push"),
+        *("echo $'\\'' ; git push # '", "echo a\\ #; git push", "case a in a) git push;; esac"),
     ],
 )
 def test_a_denied_command_is_found_anywhere_in_a_line_of_shell(rule, command):
@@ -143,6 +148,10 @@ def test_a_denied_command_is_found_anywhere_in_a_line_of_shell(rule, command):
     [
         *("git pushy", "echo git push", "git commit -m 'a; git push'", 'grep "a|git push" b'),
         *("echo '$(git push)'", "cat > notes.sh <<'E'\ngit push\nE", "scripts/git push"),
+        *('git commit -m "Retry\n\ngit push can fail"', "git commit -m 'Retry\n\n`git push`'"),
+        *("ls # then; git push", "cat > a <<E\ngit push\nE", "cat > a.bash <<'E'\ngit push\nE"),
+        *("cat > a <<'THE END'\ngit push\nTHE END", "cat > a <<\\E\n$(git push)\nE"),
+        'git commit -m "$(cat <<\'EOF\'\nIt\'s (1) "a\ngit push\nEOF\n)"',
     ],
 )
 def test_talk_of_a_command_is_not_denied(command):
@@ -159,15 +168,21 @@ def test_talk_of_a_command_is_not_denied(command):
         *((each, False) for each in ("lsof", "ls; rm a", "ls\nrm a", "ls & rm a", "ls > a", "")),
         *((each, False) for each in ("ls $(rm a)", 'ls "`rm a`"', "ls <(rm a)", "A=1 ls", "ls 'a")),
         *((each, False) for each in ("ls a\\ 2>&1;rm a", "ls #'\nrm a #'", "git log -p")),
+        *((each, True) for each in ("ls \\\n  -l", "ls &&\n  ls\n\nls", "A=1 make", "cat-a b=1")),
+        *((each, False) for each in ("cat=1 rm a", "cat+=1 rm a", "cat\\\n=1 rm a")),
+        (MESSAGE.format("It's `a` $(b); \"c"), True),
+        *((MESSAGE.format(each), False) for each in ("EOF\nrm a", 'EOF)"; rm a', "E\\\nOF\nrm a")),
     ],
 )
 def test_a_chain_is_allowed_only_if_each_command_is(command, allowed):
     rules = [{"tool": tool, "decision": "allow"} for tool in ("Bash(ls:*)", "Bash(git log)")]
+    rules.append({"tool": ["Bash(cat*)", "Bash(A=1 make)"], "decision": "allow"})
     judge = Rules(PolicySettings(default="deny", rules=rules), ADA)
     assert (judge.decide(ToolCall("Bash", {"command": command})).decision == "allow") is allowed
 
 
 PIECES = [*" ;|&'\"\\\n#`()${}", "ok ", "bad ", "bad", "&&", "$(", " 2>&1", "$'"]
+PIECES += ["\"$(cat <<'EOF'\n", "\nEOF\n", 'EOF\n)"', "\\\n"]
 
 
 @given(st.lists(st.sampled_from(PIECES), max_size=7).map(lambda pieces: "ok " + "".join(pieces)))
@@ -179,13 +194,23 @@ def test_bash_runs_no_command_that_an_allowed_chain_hides(line):
         assert b"RAN" not in subprocess.run(["bash", "-c", script], capture_output=True).stdout
 
 
-@pytest.mark.parametrize("piece", ["'", '"\\', "$(", "A=", "sudo ", "<<", " >", "a;", "`", "\\"])
+@pytest.mark.parametrize("piece", ["'", '"\\', "$(", "A=", "sudo ", "<<", " >", "a;", "`", "\\", "<<a "])
 def test_a_line_built_to_make_the_reading_backtrack_is_read(piece):
     # Were any step quadratic, this would take some 10**10 of them.
     line = piece * 100_000 + "\ngit push"
-    assert any(command.endswith("git push") for command in shell.possible(line))
+    assert any(command.endswith("git push") for command in shell.possible(line, lambda: None))
     assert not applies("allow", "Bash(ls *)", "Bash", command=line)
     assert not applies("deny", "Read(b)", "Bash", command=line)
+
+
+def test_many_rules_that_allow_do_not_each_read_a_long_command():
+    rules = [{"tool": f"Bash(tool{n} *)", "decision": "allow"} for n in range(2000)]
+    judge = Rules(PolicySettings(default="deny", rules=rules), ADA)
+    verdicts = [
+        judge.decide(ToolCall("Bash", {"command": "tool1999 '" + "?" * 500_000 + end})).by
+        for end in ("'", "")
+    ]
+    assert verdicts == ["rule 2000", "default"]
 
 
 @pytest.mark.parametrize(
@@ -240,9 +265,10 @@ def test_a_discarded_stream_is_no_file():
 
 def test_a_line_too_long_to_split_is_denied_and_a_long_script_is_not():
     judge = Rules(PolicySettings(rules=[{"tool": "Bash(rm *), Read(a)", "decision": "ask"}]), ADA)
-    scripts = ("".join(f"echo line {n}\n" for n in range(lines)) for lines in (5_000, 50_000))
+    scripts = ("".join(f"echo line {n}\n" for n in range(lines)) for lines in (5_000, 60_000))
+    scripts = [*scripts, "cat > b <<'E'\n" + "print('rm a')\n" * 70_000 + "E"]
     verdicts = [judge.decide(ToolCall("Bash", {"command": script})).by for script in scripts]
-    assert verdicts == ["default", "limit"]
+    assert verdicts == ["default", "limit", "default"]
 
 
 def test_a_path_rule_speaks_for_the_tools_of_its_kind():
