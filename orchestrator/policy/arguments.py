@@ -73,12 +73,14 @@ class Argument:
             return cls(text, readings)
         return cls(text, readings, "\n".join(["", *map(str.strip, lines), ""]))
 
-    def may_match(self, globs: Globs) -> bool:
+    def may_match(self, globs: Globs, split: bool = False) -> bool:
+        """With `split`, each command in a line of shell is a reading too."""
         if self.text is None:
             return True
+        text, commands = (self._all_text, self._commands) if split else (self.readings[0], [])
         for pattern, clue in globs:
-            if clue in self._all_text and (
-                any(self._match(reading, pattern) for reading in (*self.readings, *self._commands))
+            if clue in text and (
+                any(self._match(reading, pattern) for reading in (*self.readings, *commands))
                 or (self.lines and self._match(self.lines, f"*\n{pattern}\n*"))
             ):
                 return True

@@ -42,16 +42,17 @@ def readings(name: str, pattern: str) -> list[str]:
 
 
 @functools.lru_cache(maxsize=2**15)
-def for_globs(name: str, patterns: tuple[str, ...], restricts: bool) -> Test:
+def for_globs(name: str, patterns: tuple[str, ...], restricts: bool, widely: bool) -> Test:
     """An entry of `match`."""
-    if not restricts:
+    if not widely:
         globs = prepare(name, patterns)
-        return lambda argument: argument.must_match(globs)
+        test = Argument.may_match if restricts else Argument.must_match
+        return lambda argument: test(argument, globs)
     meant = [*patterns, *(each for pattern in patterns for each in readings(name, pattern))]
     if name in ("file_path", "notebook_path"):  # never a folder, so a folder's name means its files
         meant += [each.rstrip("/") + "/" for each in meant if "*" not in each.rpartition("/")[2]]
     globs = prepare(name, tuple(dict.fromkeys(meant)))
-    return lambda argument: argument.may_match(globs)
+    return lambda argument: argument.may_match(globs, split=True)
 
 
 @functools.lru_cache(maxsize=2**15)
@@ -72,8 +73,8 @@ def for_entry(entry: Entry, restricts: bool) -> Test:
             return lambda given: any(
                 fnmatchcase((given.text or "").lower().strip("/ "), each.lower()) for each in names
             )
-        return for_globs(kind, tuple(names), restricts)
-    return for_globs(entry.argument, (_only_stars(pattern),), restricts)
+        return for_globs(kind, tuple(names), False, False)
+    return for_globs(entry.argument, (_only_stars(pattern),), restricts, restricts)
 
 
 def for_chain(written: str, allowed: Globs) -> Test:

@@ -31,16 +31,28 @@ class _ToolRules:
     """A rule is here once for each of its entries that names the tool."""
     arguments: frozenset[str]
 
+    ways_in: list[scope.Conditions] | None
+    """Where the default denies, to ask is to let through. So a wide reading of a rule that asks
+    counts only for a call that some rule allows or asks about as it is written."""
+
     def matching(self, given: dict[str, Argument], alike: dict[str, Argument]) -> Iterator[Verdict]:
         last = None
         for verdict, conditions in self.rules:
-            arguments = given if verdict.decision == "allow" else alike
-            for name, test in conditions:
-                if name not in arguments or not test(arguments[name]):
-                    break
-            else:
-                if verdict is not last:
-                    yield (last := verdict)
+            if verdict is last or not _met(conditions, given if verdict.decision == "allow" else alike):
+                continue
+            if (
+                verdict.decision != "ask"
+                or self.ways_in is None
+                or any(_met(way, given) for way in self.ways_in)
+            ):
+                yield (last := verdict)
+
+
+def _met(conditions: scope.Conditions, arguments: dict[str, Argument]) -> bool:
+    for name, test in conditions:  # noqa: SIM110 - all() would double what a rule costs
+        if name not in arguments or not test(arguments[name]):
+            return False
+    return True
 
 
 class Rules:
@@ -112,11 +124,21 @@ class Rules:
             for glob in command_globs(entry.pattern, False)
         )
         rules = [
-            (verdict, scope.conditions(tool, rule, entry, allowed))
+            (verdict, scope.conditions(tool, rule, entry, allowed, rule.restricts))
             for verdict, rule, entry in chosen
         ]
         rules.sort(key=lambda rule: STRICTEST_FIRST.index(rule[0].decision))
-        return _ToolRules(rules, frozenset(name for _, match in rules for name, _ in match))
+        ways_in = None
+        if self._settings.default == "deny":
+            ways_in = [
+                scope.conditions(tool, rule, entry, allowed, False)
+                for _, rule, entry in chosen
+                if rule.decision != "deny"
+                and covers(entry, "allow")
+                and scope.is_for(rule.principal, self._principal, False)
+            ]
+        names = frozenset(name for _, match in rules for name, _ in match)
+        return _ToolRules(rules, names, ways_in)
 
 
 def _is_tool_name(name: str) -> bool:

@@ -49,16 +49,17 @@ def allows_commands(rule: Rule, entry: Entry) -> bool:
     return not rule.restricts and entry.argument == "command" == SUBJECTS.get(entry.tool)
 
 
-def conditions(tool: str, rule: Rule, entry: Entry, allowed: Globs) -> Conditions:
+def conditions(tool: str, rule: Rule, entry: Entry, allowed: Globs, widely: bool) -> Conditions:
+    """Widely, the rule also stands for whatever else its writer may have meant."""
     found: Conditions = []
     for written, patterns in rule.match.items():
-        name = argument_meant(tool, written, rule.restricts and tool == entry.tool)
-        found.append((name, for_globs(name, patterns, rule.restricts)))
+        name = argument_meant(tool, written, widely and tool == entry.tool)
+        found.append((name, for_globs(name, patterns, rule.restricts, widely)))
     if allows_commands(rule, entry):
         own = command_globs(entry.pattern, False)
         found.append(("command", for_chain(entry.pattern, own + allowed if rule.match else allowed)))
     elif entry.argument:
-        test = for_entry(entry, rule.restricts)
+        test = for_entry(entry, widely or entry.argument == "command" == SUBJECTS.get(tool))
         if tool == "Bash" and entry.tool in ("Read", "Edit"):
             test = functools.partial(
                 Argument.may_open, path_test=test, writing=entry.tool == "Edit"

@@ -24,6 +24,10 @@ def applies(decision, rule, tool, **arguments):
     return Rules(settings, ADA).decide(ToolCall(tool, arguments)).by == "rule 1"
 
 
+def decision_on(call, *rules):
+    return Rules(PolicySettings(default="deny", rules=rules), ADA).decide(call).decision
+
+
 def said(*rules):
     settings = PolicySettings(default="ask", rules=[{"decision": "deny"} | rule for rule in rules])
     return " ".join(doubts(settings, ADA))
@@ -111,6 +115,23 @@ def test_a_name_covers_its_tool_and_no_other(written, tool, other):
 def test_a_likely_meaning_restricts_but_never_allows(rule, tool, arguments):
     assert applies("deny", rule, tool, **arguments)
     assert not applies("allow", rule, tool, **arguments)
+    asks, call = rule | {"decision": "ask"}, ToolCall(tool, arguments)
+    assert decision_on(call, asks) == "deny"
+    assert decision_on(call, asks, {"tool": tool, "decision": "allow"}) == "ask"
+
+
+@pytest.mark.parametrize(
+    ("rule", "command", "decision"),
+    [
+        (bash(command="git push*"), "git push\nls", "ask"),
+        (bash(command="git push*"), "rm a; git push", "deny"),
+        ({"tool": "Bash(git push *)"}, "cd $(a) && git push", "ask"),
+        ({"tool": "Read(a)"}, "cat a; rm b", "deny"),
+    ],
+)
+def test_to_ask_lifts_a_default_denial_only_as_it_is_written(rule, command, decision):
+    call = ToolCall("Bash", {"command": command})
+    assert decision_on(call, rule | {"decision": "ask"}) == decision
 
 
 @pytest.mark.parametrize("name", ["Command", "command ", "\u200bCOMMAND"])
