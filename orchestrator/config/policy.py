@@ -1,18 +1,13 @@
 """The `[policy]` section: which tool calls go ahead, and what their results may not show."""
 
+from contextlib import suppress
 from typing import Annotated, Literal, Self
 from urllib.parse import urlsplit
 
-from pydantic import (
-    AfterValidator,
-    BeforeValidator,
-    Field,
-    SecretStr,
-    field_validator,
-    model_validator,
-)
+from pydantic import BeforeValidator, Field, SecretStr, field_validator, model_validator
 
 from orchestrator.config.base import MIB, Duration, Names, OneOrMore, Section, Size
+from orchestrator.config.spelling import warn
 from orchestrator.config.tools import Entry, entries
 
 Decision = Literal["allow", "deny", "ask"]
@@ -31,12 +26,6 @@ Patterns = Annotated[
 """One glob pattern, or a list of which any may match."""
 
 
-def _readable(tools: tuple[str, ...]) -> tuple[str, ...]:
-    for text in tools:
-        entries(text)
-    return tools
-
-
 class PrincipalPattern(Section):
     """Whom a rule is for. Every part that is given must match."""
 
@@ -51,7 +40,7 @@ class PrincipalPattern(Section):
 class Rule(Section):
     """One rule. Of those that match a call, deny beats ask and ask beats allow."""
 
-    tool: Annotated[Patterns, AfterValidator(_readable)]
+    tool: Patterns
     """A tool, such as "Bash" or "mcp__crm__*", or a Claude Code rule such as "Bash(git push *)"."""
     match: dict[str, Patterns] = Field(default_factory=dict)
     """Patterns for the call's arguments, by name. All must match."""
@@ -62,9 +51,25 @@ class Rule(Section):
     reason: str | None = None
     """Told to the agent, and to the person who is asked, and written to the audit trail."""
 
+    @model_validator(mode="after")
+    def _can_match(self) -> Self:
+        """A slip in a rule that allows does no harm, unless it was to be an exception."""
+        for text in self.tool:
+            try:
+                entries(text)
+            except ValueError as error:
+                if self.restricts or "(!" in text:
+                    raise
+                warn(f"A policy rule allows nothing: {error}.")
+        return self
+
     @property
     def entries(self) -> list[Entry]:
-        return [entry for text in self.tool for entry in entries(text)]
+        found: list[Entry] = []
+        for text in self.tool:
+            with suppress(ValueError):
+                found += entries(text)
+        return found
 
     @property
     def restricts(self) -> bool:

@@ -107,6 +107,9 @@ def entries(written: str) -> tuple[Entry, ...]:
     while position < len(text) or not found:
         if not (entry := _ENTRY.match(text, position)):
             raise _unreadable(written)
+        if found and found[-1].tool.startswith("mcp__") and re.match(r"(?!mcp)[a-z]", entry[1]):
+            # mcp__files__read|write is not about Claude Code's Write.
+            raise ValueError(f"{written!a} lists {entry[1]!r} alone; write each mcp__SERVER__TOOL")
         found.append(_entry(_name(entry[1]), entry[2]))
         position, spaced = entry.end(), spaced or entry[3].isspace()
     # Spaces separate tools in Claude Code's flags, but "Bash git push" is no list.
@@ -129,6 +132,8 @@ def _name(text: str) -> str:
 
 
 def _entry(tool: str, inside: str | None) -> Entry:
+    if tool in ("Read", "Edit") and inside == "*":  # every path, for all the tools of its kind
+        inside = "//**"
     if inside is None or (inside := inside.strip()) in ("*", "*:*", ":*"):
         return Entry(tool)
     inside = re.sub(r"\\([()])", r"\1", inside)

@@ -101,6 +101,11 @@ def command_globs(pattern: str, restricts: bool) -> Globs:
     return prepare("command", tuple(dict.fromkeys(map(_only_stars, found))))
 
 
+def stays_inside(glob: Argument) -> bool:
+    """Whether Glob's pattern keeps to the folder that is searched."""
+    return glob.text is not None and not re.search(r"(?:^|[{,])\s*+[/~]|\.\.", glob.text)
+
+
 def _only_stars(pattern: str) -> str:
     return re.sub(r"[?\[]", r"[\g<0>]", pattern)
 

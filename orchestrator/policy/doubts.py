@@ -157,7 +157,7 @@ def _quoted(*globs: str) -> str:
 def _of_rank(rule: Rule, blankets: list[tuple[int, Decision, str]]) -> Iterator[str]:
     """Firewalls let the first or the narrowest rule win, and people bring that habit."""
     stricter = STRICTEST_FIRST[: STRICTEST_FIRST.index(rule.decision)]
-    for number, decision, pattern in blankets:
+    for number, decision, pattern in blankets if rule.entries else ():
         if decision in stricter and all(fnmatchcase(e.tool, pattern) for e in rule.entries):
             yield (
                 f"it never decides, as rule {number} covers all its calls and {decision} beats "

@@ -7,7 +7,7 @@ from orchestrator.config.policy import Decision, PrincipalPattern, Rule
 from orchestrator.config.spelling import fold, items, tidy
 from orchestrator.config.tools import SUBJECTS, Entry, argument_of
 from orchestrator.policy.arguments import PATH_ARGUMENTS, Argument, Globs, spell
-from orchestrator.policy.conditions import Test, command_globs, for_chain, for_entry, for_globs
+from orchestrator.policy.conditions import Test, command_globs, for_chain, for_entry, for_globs, stays_inside
 from orchestrator.policy.principal import Principal
 
 # The other tools that `Tool(...)` speaks for, as in Claude Code.
@@ -32,7 +32,8 @@ def covers(tool: str, entry: Entry, decision: Decision) -> bool:
     if not entry.tool.startswith("mcp__"):
         return fnmatchcase(tool, entry.tool)
     patterns = [entry.tool]
-    if "__" not in (server := entry.tool[5:].removesuffix("__")):
+    server = entry.tool[5:].removesuffix("__")
+    if "__" not in server and "*" not in server:  # in mcp__*read, "read" ends a tool's name
         patterns.append(f"mcp__{server}__*")
     return any(
         fnmatchcase(tool, pattern)
@@ -64,6 +65,8 @@ def conditions(tool: str, rule: Rule, entry: Entry, allowed: Globs, widely: bool
             test = functools.partial(
                 Argument.may_open, path_test=test, writing=entry.tool == "Edit"
             )
+        if tool == "Glob" and entry.is_about_subject and not widely:
+            found.append(("pattern", stays_inside))
         found.append((SUBJECTS[tool] if entry.is_about_subject else entry.argument, test))
     return found
 

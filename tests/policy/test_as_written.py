@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from orchestrator import ConfigError, Principal, SandboxConfig
 from orchestrator.config.policy import PolicySettings
+from orchestrator.config.spelling import warn
 from orchestrator.policy import shell
 from orchestrator.policy.doubts import doubts
 from orchestrator.policy.rules import Rules
@@ -67,6 +68,7 @@ def test_a_tool_is_named_however_it_is_spelt(tool, decision):
         ("web_fetch", "WebFetch", "WebSearch"),
         ("Web Fetch", "WebFetch", "WebSearch"),
         ("mcp__crm", "mcp__crm__drop", "mcp__crm2__drop"),
+        ("mcp__*read", "mcp__mail__read", "mcp__thread__delete"),
         ("mcp__crm__.*", "mcp__crm__drop", "mcp__mail__drop"),
         ("mcp__crm__drop.all", "mcp__crm__drop_all", "mcp__crm__drop"),
         ("[BE]*", "Edit", "Write"),
@@ -294,14 +296,21 @@ def test_a_line_too_long_to_split_is_denied_and_a_long_script_is_not():
 
 def test_a_path_rule_speaks_for_the_tools_of_its_kind():
     def covered(decision, rule):
-        paths = dict.fromkeys(["file_path", "notebook_path", "path"], "a")
+        paths = dict.fromkeys(["file_path", "notebook_path", "path", "pattern"], "a")
         tools = ["Read", "Grep", "Glob", "Edit", "Write", "NotebookEdit"]
         return " ".join(tool for tool in tools if applies(decision, rule, tool, **paths))
 
     assert covered("deny", "Read(a)") == "Read Grep Glob Edit Write"
     assert covered("allow", "Read(a/**)") == "Read Grep Glob"
     assert covered("deny", "Edit(a)") == covered("allow", "Edit(a)") == "Edit Write NotebookEdit"
+    assert covered("deny", "Edit(*)") == "Edit Write NotebookEdit"
     assert (covered("allow", "Write(a)"), covered("allow", "Edit")) == ("Write", "Edit")
+
+
+@pytest.mark.parametrize("pattern", ["/etc/*", "../*", "{a,/etc}/*", "~/*"])
+def test_an_allowed_folder_does_not_allow_a_glob_that_leaves_it(pattern):
+    assert applies("allow", "Read(src/**)", "Glob", path="src", pattern="**/*.{c,h}")
+    assert not applies("allow", "Read(src/**)", "Glob", path="src", pattern=pattern)
 
 
 @pytest.mark.parametrize(
@@ -353,15 +362,26 @@ def test_other_rules_of_claude_codes(rule, tool, name, hit, miss):
         ("mcp:crm:drop", "'mcp__crm__drop'"),
         ("WebFetch(https://example.com/*)", "WebFetch(domain:example.com)"),
         ("WebSearch(cats)", "WebSearch(ARGUMENT:PATTERN)"),
-        ("Read(!a.env)", "rules have none"),
+        ("mcp__files__read|write", "write each mcp__SERVER__TOOL"),
         ("Bash()", "or Bash"),
         ("", "can match no tool"),
     ],
 )
-def test_what_can_never_match_is_refused_with_its_mend(tool, mend):
-    with pytest.raises(ConfigError, match=r"policy\.rules\[0\]\.tool") as refusal:
+def test_what_can_never_match_is_refused_or_if_it_allows_reported(caplog, tool, mend):
+    with pytest.raises(ConfigError, match=r"policy\.rules\[0\]") as refusal:
         SandboxConfig.load(policy={"rules": [{"tool": tool, "decision": "deny"}]})
     assert mend in str(refusal.value)
+    warn.cache_clear()
+    assert applies("allow", {"tool": [tool, "Grep"]}, "Grep")
+    assert mend in caplog.text
+    assert not any(applies("allow", tool, each, **PUSH) for each in ("Bash", "Write"))
+
+
+@pytest.mark.parametrize("decision", ["deny", "allow"])
+def test_an_exception_is_refused(decision):
+    rule = {"tool": ["Read(*.env)", "Read(!a.env)"], "decision": decision}
+    with pytest.raises(ConfigError, match="rules have none"):
+        SandboxConfig.load(policy={"rules": [rule]})
 
 
 @pytest.mark.parametrize(
