@@ -21,7 +21,7 @@ _TYPESET = str.maketrans(
     | {"\u2014": "--"}
 )
 _QUOTED = re.compile(r"""(["'`])([^"'`]+)\1""")
-_ITEM = re.compile(r"(?:\{[^{}]*\}|\[[^\[\]]*\]|[^,])+")
+_ITEM = re.compile(r"(?:\\[\[{\\]|\{[^{}]*\}|\[[^\[\]]*\]|[^,])+")
 _CHOICE = re.compile(r"(?<!\$)\{([^{}]*,[^{}]*)\}")
 _MAX_CHOICES = 64
 _ROUTE = re.compile(r"(?<![^/])\[(?=[\w.]+\](?:[/.]|$))")  # app/[id]/page.tsx
@@ -58,13 +58,17 @@ def choices(pattern: str) -> list[str]:
     return [head + one + tail for one in found[1].split(",") for tail in tails][:_MAX_CHOICES]
 
 
-def path_readings(pattern: str) -> list[str]:
-    """The globs meant by one with padding, Windows' slashes, braces, or several paths in it."""
+def paths_in(pattern: str) -> list[str]:
+    """The globs in `*.pem, *.key`. A guess, since a name may hold a comma or a bar."""
     parts = items(re.sub(r"(?<!\\)\|", ",", pattern.strip("\r\n").translate(_UNESCAPED)))
-    if len(parts) > 1 and not all(part.strip("*/") for part in parts):  # "*,v" is one pattern
-        parts = [pattern]
-    slashed = (re.sub(r"\\(?![?\[\] !#])\\?", "/", tidy(part)) for part in parts)
-    found = [choice for part in slashed for choice in choices(part) if choice.strip("/.")]
+    return parts if parts and all(part.strip("*/") for part in parts) else [pattern]  # "*,v"
+
+
+def path_readings(pattern: str) -> list[str]:
+    """The globs meant by one with padding, Windows' slashes or braces."""
+    plain = tidy(pattern.strip("\r\n").translate(_UNESCAPED))
+    slashed = re.sub(r"\\(?![?\[\] !#])\\?", "/", plain)
+    found = [choice for choice in choices(slashed) if choice.strip("/.")]
     return list(dict.fromkeys([*found, *(_ROUTE.sub("[[]", each) for each in found)]))
 
 

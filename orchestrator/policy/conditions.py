@@ -13,7 +13,7 @@ from fnmatch import fnmatchcase
 import re2
 from pathspec.patterns.gitignore.spec import GitIgnoreSpecPattern
 
-from orchestrator.config.spelling import choices, glob_for_regex, path_readings, tidy
+from orchestrator.config.spelling import choices, glob_for_regex, path_readings, paths_in, tidy
 from orchestrator.config.tools import Entry
 from orchestrator.policy.arguments import PATH_ARGUMENTS, Argument, Globs, normalise, prepare
 from orchestrator.policy.shell import HOME_VARIABLE
@@ -31,7 +31,8 @@ def readings(name: str, pattern: str) -> list[str]:
     if pattern.startswith("^"):
         found = choices(glob_for_regex(pattern) or pattern)
     elif name in PATH_ARGUMENTS:
-        found = [HOME_VARIABLE.sub("~", each) for each in path_readings(pattern)]
+        paths = (each for part in paths_in(pattern) for each in path_readings(part))
+        found = [HOME_VARIABLE.sub("~", each) for each in paths]
     else:
         found = [tidy(pattern), tidy(pattern.replace("\u2013", "--"))]
     if name == "command":

@@ -1,16 +1,18 @@
 """Compares `exclude` and `include` with the files that are really there, before any is read.
 
-An exclusion that names nothing is taken for a slip if it would name something in another case, in
-a deeper folder, or from the workspace's own folder on. Those files stay out: once in, a secret
-cannot be called back. An exclusion that names something means just that.
+An exclusion that names nothing is taken for a slip if it would name something in another case, as
+several globs, or as a path from outside the workspace. Those files stay out: once in, a secret
+cannot be called back. That globs start at the top is their meaning, so a deeper file gets a warning.
 """
 
 import os
 import re
 from collections.abc import Collection, Iterator
+from pathlib import Path
 
-from orchestrator.config.spelling import glob_for_regex, is_slip, warn
+from orchestrator.config.spelling import glob_for_regex, is_slip, paths_in, warn
 from orchestrator.config.workspace import WorkspaceSettings
+from orchestrator.wire.layout import WORKSPACE
 from orchestrator.workspace.listing import some
 from orchestrator.workspace.names import fold
 from orchestrator.workspace.patterns import Globs, readings
@@ -27,27 +29,28 @@ def settle(chosen: Selection, settings: WorkspaceSettings) -> None:
     # Each path with whether it may be a folder.
     inside = dict.fromkeys(chosen.files + chosen.links, False) | dict.fromkeys(chosen.folders, True)
     outside = dict.fromkeys([*chosen.ignored, *chosen.withheld], True)
+    meant = {glob: _meant(glob, chosen.top) for glob in (*settings.exclude, *settings.include)}
     missed: set[str] = set()
-    suspects = _named([each for glob in settings.exclude for each in _wider(glob, chosen)], inside)
+    suspects = _named([each for glob in settings.exclude for each in _deeper(meant[glob])], inside)
     for glob in settings.exclude:
-        where, wider = f"workspace.exclude has {glob!r}", _wider(glob, chosen)
-        near, works = _named(wider, suspects), _matches(glob, outside)
-        if near and not works:
-            missed.update(near)
+        where, works = f"workspace.exclude has {glob!r}", _matches(glob, outside)
+        slips = {} if works else _named(meant[glob], suspects)
+        if slips:
+            missed.update(slips)
             warn(
-                f"{where}, which names nothing, so what comes close stays out: {some(list(near))}. "
-                + _mend(glob, wider, near)
+                f"{where}, which names nothing, so what comes close stays out: "
+                f"{some(list(slips))}. {_mend(glob, meant[glob], slips)}"
             )
-        elif near:
+        near = _named(wider := _deeper(meant[glob]), suspects)
+        if others := {path: near[path] for path in near if path not in slips}:
             warn(
-                f"{where}, which does not name {some(list(near))}, so that goes in. "
-                + _mend(glob, wider, near)
+                f"{where}, which does not name {some(list(others))}, so that goes in. "
+                + _mend(glob, wider, others)
             )
-        elif not works:
-            for doubt in _of_idle(glob, inside):
-                warn(f"{where}, which names nothing in the workspace. {doubt}")
+        for doubt in () if near or works else _of_idle(glob, inside):
+            warn(f"{where}, which names nothing in the workspace. {doubt}")
     for glob in settings.include:
-        wider = _wider(glob, chosen)
+        wider = _deeper(meant[glob])
         if (near := _named(wider, outside)) and not _matches(glob, inside | outside):
             warn(
                 f"workspace.include has {glob!r}, which does not name {some(list(near))}. "
@@ -59,25 +62,21 @@ def settle(chosen: Selection, settings: WorkspaceSettings) -> None:
         chosen.ignored += sorted(missed)
 
 
-def _wider(glob: str, chosen: Selection) -> list[str]:
-    """The glob as .gitignore would read it, or without the host's way to the workspace."""
+def _meant(glob: str, top: Path) -> list[str]:
+    """The globs that are in this one, each without the way that leads to the workspace."""
     found = []
-    for reading in readings(glob):
-        _, through, rest = f"/{reading}".partition(f"/{chosen.top.name}/")
-        below = reading.removeprefix(f"{chosen.top}/")
-        if below != reading or (through and rest and _HOST_PATH.match(reading)):
-            found.append(below if below != reading else rest)
-        elif (
-            rest
-            and reading.startswith(f"{chosen.top.name}/")
-            and not (chosen.top / chosen.top.name).exists()
-        ):
-            found.append(rest)
-        else:
-            found.append(
-                reading if "/" in reading.rstrip("/") or reading == "**" else f"**/{reading}"
-            )
-    return [each for each in found if each]
+    for reading in (each for part in paths_in(glob) for each in readings(part)):
+        ways = [f"{top}/", f"{WORKSPACE}/", f"{top.name}/"]
+        if _HOST_PATH.match(reading):
+            ways.append("".join(reading.partition(f"/{top.name}/")[:2]))
+        way = next((each for each in ways if reading.startswith(each) and each != reading), "")
+        found.append(reading if os.path.exists(top / way.lstrip("/")) else reading.removeprefix(way))
+    return found
+
+
+def _deeper(globs: list[str]) -> list[str]:
+    """As .gitignore would read them."""
+    return [glob if "/" in glob.rstrip("/") or glob == "**" else f"**/{glob}" for glob in globs]
 
 
 def _matches(glob: str, paths: dict[str, bool]) -> bool:
@@ -92,9 +91,9 @@ def _named(wider: list[str], paths: dict[str, bool]) -> dict[str, bool]:
 
 
 def _mend(glob: str, wider: list[str], near: dict[str, bool]) -> str:
-    meant = next((each for each in wider if _matches(each, near)), min(near))
-    top_only = f", or {'/' + glob!r} for the top folder alone" if meant.startswith("**/") else ""
-    return f"Write {meant!r}{top_only}."
+    meant = [each for each in wider if _matches(each, near)] or [min(near)]
+    top_only = f", or {'/' + glob!r} for the top folder alone" if meant == [f"**/{glob}"] else ""
+    return f"Write {', '.join(map(repr, meant))}{top_only}."
 
 
 def _of_idle(glob: str, inside: Collection[str]) -> Iterator[str]:

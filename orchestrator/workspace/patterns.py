@@ -6,7 +6,6 @@ entry and not what lies below it: whoever walks the tree carries a folder's fate
 
 import functools
 import os
-import re
 from collections.abc import Iterable
 from contextlib import suppress
 from typing import cast
@@ -16,7 +15,6 @@ from pathspec.patterns.gitignore.spec import GitIgnoreSpecPattern
 
 from orchestrator.config.spelling import path_readings
 from orchestrator.errors import LimitError
-from orchestrator.wire.layout import WORKSPACE
 
 _AND_ALL_BELOW = "(?:(?P<ps_d>/)|$)"  # how pathspec ends an expression
 
@@ -79,7 +77,7 @@ def stay_compiled(texts: list[bytes]) -> bool:
 
 def readings(glob: str) -> list[str]:
     """What a glob from the configuration plainly stands for."""
-    return [re.sub(rf"^\./|^{WORKSPACE}(?=/.)", "", each) for each in path_readings(glob)]
+    return [each.removeprefix("./") for each in path_readings(glob)]
 
 
 class Globs:

@@ -18,7 +18,10 @@ def left_out(tmp_path):
         (top / path).parent.mkdir(parents=True, exist_ok=True)
         (top / path).write_text("x")
 
-    def scan(**settings):
+    def scan(*more, **settings):
+        for path in more:
+            (top / path).parent.mkdir(exist_ok=True)
+            (top / path).write_text("x")
         source = Source.scan(top, SandboxConfig(workspace=settings))
         source.release()
         return FILES ^ source.baseline.files.keys()
@@ -30,8 +33,8 @@ def left_out(tmp_path):
     "glob",
     [
         *("secrets", "secrets/", "/secrets", "./secrets/**", " secrets ", "secrets\xa0"),
-        *("secrets\\prod", ".\\secrets\\*", "\u201csecrets\u201d", "/workspace/secrets"),
-        *("other, secrets", "other|secrets", "{other,secrets}/prod"),
+        *("secrets\\prod", ".\\secrets\\*", "\u201csecrets\u201d"),
+        "{other,secrets}/prod",
     ],
 )
 def test_a_plain_meaning_needs_no_word(left_out, caplog, glob):
@@ -46,8 +49,9 @@ def test_brackets_in_a_folders_name_may_be_its_own(left_out):
 @pytest.mark.parametrize(
     ("glob", "missing", "mend"),
     [
-        ("*.crt", CERTIFICATE, "'**/*.crt'"),
-        ("certs/", CERTIFICATE, "'**/certs/'"),
+        ("api/certs, secrets", CERTIFICATE | KEY, "'api/certs', 'secrets'"),
+        ("other|secrets", KEY, "'secrets'"),
+        ("/workspace/secrets", KEY, "'secrets'"),
         ("Secrets", KEY, "'secrets'"),
         ("{top}/secrets", KEY, "'secrets'"),
         ("~/code/project/secrets/", KEY, "'secrets/'"),
@@ -66,6 +70,8 @@ def test_the_near_miss_of_a_glob_that_names_nothing_stays_out(
     ("glob", "missing", "says"),
     [
         ("*.log", {"top.log"}, "does not name api/deep.log, so that goes in. Write '**/*.log'"),
+        ("*.crt", set(), "does not name api/certs/a.crt, so that goes in. Write '**/*.crt'"),
+        ("prod/", set(), "Write '**/prod/', or '/prod/' for the top folder alone"),
         ("secret/", set(), "Did you mean 'secrets/'?"),
         (r".*\.crt$", set(), "Did you mean '**/*.crt'?"),
         ("~/elsewhere/a", set(), "not as a path of the host"),
@@ -79,6 +85,16 @@ def test_the_near_miss_of_a_glob_that_names_nothing_stays_out(
 def test_any_other_glob_means_what_it_says(left_out, caplog, glob, missing, says):
     assert left_out(exclude=[glob]) == missing
     assert says in caplog.text if says else "workspace.exclude" not in caplog.text
+
+
+@pytest.mark.parametrize("name", ["api, app", "api|app", "workspace/a.txt"])
+def test_a_glob_that_names_a_file_excludes_no_other(left_out, name):
+    assert left_out(name, exclude=[f"/{name}"]) == set()
+
+
+@pytest.mark.parametrize("name", ["a,.env", "workspace/.env"])
+def test_a_glob_that_names_a_file_includes_no_other_secret(left_out, name):
+    assert left_out(name, ".env", include=[f"/{name}"]) == {name}
 
 
 def test_a_near_miss_lets_no_secret_in(left_out, caplog):
