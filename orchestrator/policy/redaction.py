@@ -120,13 +120,17 @@ def _variable(written: str) -> str:
 
 def _readings(number: int, pattern: str) -> list[str]:
     """The pattern, and what it was meant as. No warning repeats it: it may hold a secret."""
-    meant = (pattern.strip() if pattern.isascii() else tidy(pattern)).replace(
-        "\b", r"\b"
-    )  # in double quotes, \b is a backspace
-    if slashed := _SLASHED.fullmatch(meant):
-        meant = "".join(f"(?{flag})" for flag in slashed[2] if flag in "ims") + slashed[1]
+    meant = pattern.removesuffix("\n") if pattern.isascii() else tidy(pattern)
+    meant = meant.replace("\b", r"\b")  # in double quotes, \b is a backspace
     where = f"Pattern {number} of policy.redact"
-    if _GLOB.fullmatch(meant):
+    if (slashed := _SLASHED.fullmatch(meant)) and slashed[2]:
+        meant = "".join(f"(?{flag})" for flag in slashed[2] if flag in "ims") + slashed[1]
+    # Without its slashes or spaces, a pattern such as /\w+/ would take out every word.
+    if slashed and not slashed[2]:
+        warn(f"{where} matches only between slashes. Take them off, or write [/] if you mean it.")
+    elif meant != meant.strip(" "):
+        warn(f"{where} matches only next to a space. Take it off, or write [ ] if you mean it.")
+    elif _GLOB.fullmatch(meant):
         warn(f"{where} is no glob: its * repeats one character. Write \\S+ in place of the *.")
     elif re.search(r"^(\(\?i\))?\^|[^\\]\$$", meant) and "(?m" not in meant:
         warn(f"{where} has ^ or $, which match only at the ends of a whole result. Write \\b.")

@@ -177,6 +177,8 @@ def test_a_secret_is_redacted_however_it_is_given(monkeypatch, redact):
     [
         ({"patterns": ["hunter2-*"]}, "is no glob"),
         ({"patterns": ["^hunter2[0-9]+$"]}, "has ^ or $"),
+        ({"patterns": ["/hunter2\\d+/"]}, "only between slashes"),
+        ({"patterns": ["hunter2\\d+ "]}, "only next to a space"),
         ({"values": ["$hunter2"]}, "Move it to `env`"),
         ({"patterns": ["(?m)^a=.*$", "k[0-9]*", "[\x00-\b]+"], "values": ["abcd"]}, None),
     ],
@@ -186,6 +188,17 @@ def test_a_doubtful_secret_is_reported_but_not_repeated(monkeypatch, caplog, red
     Redactor(load(policy={"redact": redact}).policy)
     assert says in caplog.text if says else not caplog.text
     assert "hunter2" not in caplog.text
+
+
+@pytest.mark.parametrize("edge", "/ ")
+def test_the_edges_of_a_pattern_are_part_of_it(edge):
+    redactor = Redactor(load(policy={"redact": {"patterns": [f"{edge}[a-z]+{edge}"]}}).policy)
+    assert redactor.redact(f"one{edge}key{edge}two") == f"one{MARK}two"
+
+
+def test_an_escaped_bracket_does_not_join_two_patterns_in_a_variable(monkeypatch):
+    monkeypatch.setenv("ORCHESTRATOR_POLICY_REDACT_PATTERNS", r"key\[\d+,token=\w+\]")
+    assert Redactor(load().policy).redact("key[12") == MARK
 
 
 def test_a_misspelt_secret_variable_is_refused_with_the_nearest(monkeypatch):
