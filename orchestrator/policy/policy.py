@@ -8,6 +8,7 @@ import logging
 
 from orchestrator.config.policy import PolicySettings
 from orchestrator.config.spelling import warn
+from orchestrator.policy import catalogue
 from orchestrator.policy.doubts import doubts
 from orchestrator.policy.principal import Principal
 from orchestrator.policy.rules import Rules
@@ -25,6 +26,7 @@ class Policy:
     def __init__(self, settings: PolicySettings, principal: Principal) -> None:
         for doubt in doubts(settings, principal):
             warn(doubt)
+        self._settings = settings
         self._rules = Rules(settings, principal)
         self._one_thread = asyncio.Lock()  # a run that sends huge calls delays only itself
         self._service = None
@@ -46,6 +48,11 @@ class Policy:
         if remote.by == "failure":
             log.warning("%s Check policy.pdp_url.", remote.reason)
         return local if (local.decision, remote.decision) == ("ask", "allow") else remote
+
+    def note_tools(self, tools: catalogue.Tools) -> None:
+        """Warn of rules that miss what a host's MCP server has just listed."""
+        for miss in catalogue.misses(self._settings, tools):
+            warn(miss)
 
     async def aclose(self) -> None:
         if self._service:
