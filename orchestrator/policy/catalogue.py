@@ -18,7 +18,7 @@ def misses(settings: PolicySettings, tools: Tools) -> Iterator[str]:
             covered = [tool for tool in tools if covers(tool, entry, rule.decision)]
             if not covered:
                 near = nearest(entry.tool, tools, 0)
-                yield f"Policy rule {number}: {entry.tool!r} matches no tool. Did you mean {near!r}?"
+                yield f"Policy rule {number}: {entry.tool} matches no tool. Did you mean {near!r}?"
             has = [name for tool in covered for name in tools[tool]]
             for name in filter(None, [*rule.match, entry.argument]) if has else ():
                 if fold(name) not in map(fold, has):

@@ -38,7 +38,9 @@ class _ToolRules:
     def matching(self, given: dict[str, Argument], alike: dict[str, Argument]) -> Iterator[Verdict]:
         last = None
         for verdict, conditions in self.rules:
-            if verdict is last or not _met(conditions, given if verdict.decision == "allow" else alike):
+            if verdict is last or not _met(
+                conditions, given if verdict.decision == "allow" else alike
+            ):
                 continue
             if (
                 verdict.decision != "ask"
@@ -49,7 +51,7 @@ class _ToolRules:
 
 
 def _met(conditions: scope.Conditions, arguments: dict[str, Argument]) -> bool:
-    for name, test in conditions:  # noqa: SIM110 - all() would double what a rule costs
+    for name, test in conditions:
         if name not in arguments or not test(arguments[name]):
             return False
     return True

@@ -7,7 +7,14 @@ from orchestrator.config.policy import Decision, PrincipalPattern, Rule
 from orchestrator.config.spelling import fold, items, tidy
 from orchestrator.config.tools import SUBJECTS, Entry, argument_of
 from orchestrator.policy.arguments import PATH_ARGUMENTS, Argument, Globs, spell
-from orchestrator.policy.conditions import Test, command_globs, for_chain, for_entry, for_globs, stays_inside
+from orchestrator.policy.conditions import (
+    Test,
+    command_globs,
+    for_chain,
+    for_entry,
+    for_globs,
+    stays_inside,
+)
 from orchestrator.policy.principal import Principal
 
 # The other tools that `Tool(...)` speaks for, as in Claude Code.
@@ -58,7 +65,9 @@ def conditions(tool: str, rule: Rule, entry: Entry, allowed: Globs, widely: bool
         found.append((name, for_globs(name, patterns, rule.restricts, widely)))
     if allows_commands(rule, entry):
         own = command_globs(entry.pattern, False)
-        found.append(("command", for_chain(entry.pattern, own + allowed if rule.match else allowed)))
+        found.append(
+            ("command", for_chain(entry.pattern, own + allowed if rule.match else allowed))
+        )
     elif entry.argument:
         test = for_entry(entry, widely or entry.argument == "command" == SUBJECTS.get(tool))
         if tool == "Bash" and entry.tool in ("Read", "Edit"):

@@ -2,7 +2,7 @@
 
 An exclusion that names nothing is taken for a slip if it would name something in another case, as
 several globs, or as a path from outside the workspace. Those files stay out: once in, a secret
-cannot be called back. That globs start at the top is their meaning, so a deeper file gets a warning.
+cannot be called back. Globs start at the top, so a like name in a deeper folder gets only a warning.
 """
 
 import os
@@ -70,7 +70,9 @@ def _meant(glob: str, top: Path) -> list[str]:
         if _HOST_PATH.match(reading):
             ways.append("".join(reading.partition(f"/{top.name}/")[:2]))
         way = next((each for each in ways if reading.startswith(each) and each != reading), "")
-        found.append(reading if os.path.exists(top / way.lstrip("/")) else reading.removeprefix(way))
+        found.append(
+            reading if os.path.exists(top / way.lstrip("/")) else reading.removeprefix(way)
+        )
     return found
 
 

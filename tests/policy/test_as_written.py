@@ -174,7 +174,7 @@ def test_a_denied_command_is_found_anywhere_in_a_line_of_shell(rule, command):
         *('git commit -m "Retry\n\ngit push can fail"', "git commit -m 'Retry\n\n`git push`'"),
         *("ls # then; git push", "cat > a <<E\ngit push\nE", "cat > a.bash <<'E'\ngit push\nE"),
         *("cat > a <<'THE END'\ngit push\nTHE END", "cat > a <<\\E\n$(git push)\nE"),
-        'git commit -m "$(cat <<\'EOF\'\nIt\'s (1) "a\ngit push\nEOF\n)"',
+        "git commit -m \"$(cat <<'EOF'\nIt's (1) \"a\ngit push\nEOF\n)\"",
     ],
 )
 def test_talk_of_a_command_is_not_denied(command):
@@ -217,7 +217,9 @@ def test_bash_runs_no_command_that_an_allowed_chain_hides(line):
         assert b"RAN" not in subprocess.run(["bash", "-c", script], capture_output=True).stdout
 
 
-@pytest.mark.parametrize("piece", ["'", '"\\', "$(", "A=", "sudo ", "<<", " >", "a;", "`", "\\", "<<a "])
+@pytest.mark.parametrize(
+    "piece", ["'", '"\\', "$(", "A=", "sudo ", "<<", " >", "a;", "`", "\\", "<<a "]
+)
 def test_a_line_built_to_make_the_reading_backtrack_is_read(piece):
     # Were any step quadratic, this would take some 10**10 of them.
     line = piece * 100_000 + "\ngit push"
