@@ -21,7 +21,7 @@ _SUBSTITUTION = re.compile(r"\\.|\$\(([^()]*+)|`([^`]*+)`")
 _SHELL = re.compile(r"(?<![\w.-])(?:ba|da|z)?sh(?![\w./-])")
 _LEADER = re.compile(
     rf"(?:\w++=(?:{_QUOTED}|\S)*+\s++)++"
-    r"|(?:if|then|elif|else|while|until|do|[!{])\s++"
+    r"|(?:if|then|elif|else|while|until|do|[!{]|\$\(\)|``|[\d&]?[<>]++&?\s*+\S++)\s++"
     r"|(?:/usr)?(?:/local)?/s?bin/"
     r"|(?:sudo|env|exec|command(?!\s+-[vV])|builtin|time|timeout|nice|nohup|stdbuf|xargs)\s++"
     r"(?:-[usI]\s++\S++\s++|[-\d]\S*+\s++)*+",

@@ -151,7 +151,7 @@ def test_an_argument_is_named_however_it_is_spelt(name):
         *("(git push)", "echo $(git push)", 'echo "`git push`"', 'echo "a $(git push)"'),
         *("A=1 B='x y' git push", "timeout -s KILL 30 nice -n 5 git push", "sudo -u me git push"),
         *("/usr/bin/git push", "git  'push'", "git \\\n  push", "{ git push; }", "git push 2>&1"),
-        "for r in a b; do git push $r; done",
+        *("for r in a b; do git push $r; done", "2>&1 > log git push", "$(which sudo) git push"),
         "# don't\ncd a && git push # won't",
         'git commit -m "$(cat <<\'E\'\nIt\'s "done"\nE\n)" && git push',
         *("bash <<'E'\ncd a && git push\nE", "cat <<E | sh\ngit push\nE", "f() { git push; }"),
