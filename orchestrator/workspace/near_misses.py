@@ -2,7 +2,7 @@
 
 An exclusion that names nothing is taken for a slip if it would name something in another case, as
 several globs, or as a path from outside the workspace. Those files stay out: once in, a secret
-cannot be called back. Globs start at the top, so a like name in a deeper folder gets only a warning.
+cannot be called back. Globs start at the top, so a like name further down gets only a warning.
 """
 
 import os
