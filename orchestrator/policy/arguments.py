@@ -77,10 +77,11 @@ class Argument:
         """With `split`, each command in a line of shell is a reading too."""
         if self.text is None:
             return True
-        text, commands = (self._all_text, self._commands) if split else (self.readings[0], [])
+        text = self._all_text if split else self.readings[0]
         for pattern, clue in globs:
             if clue in text and (
-                any(self._match(reading, pattern) for reading in (*self.readings, *commands))
+                any(self._match(reading, pattern) for reading in self.readings)
+                or (split and any(self._match(command, pattern) for command in self._commands))
                 or (self.lines and self._match(self.lines, f"*\n{pattern}\n*"))
             ):
                 return True

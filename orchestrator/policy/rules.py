@@ -38,23 +38,18 @@ class _ToolRules:
     def matching(self, given: dict[str, Argument], alike: dict[str, Argument]) -> Iterator[Verdict]:
         last = None
         for verdict, conditions in self.rules:
-            if verdict is last or not _met(
-                conditions, given if verdict.decision == "allow" else alike
-            ):
-                continue
-            if (
-                verdict.decision != "ask"
-                or self.ways_in is None
-                or any(_met(way, given) for way in self.ways_in)
-            ):
-                yield (last := verdict)
+            arguments = given if verdict.decision == "allow" else alike
+            for name, test in conditions:
+                if name not in arguments or not test(arguments[name]):
+                    break
+            else:
+                if verdict is not last and (verdict.decision != "ask" or self._has_way_in(given)):
+                    yield (last := verdict)
 
-
-def _met(conditions: scope.Conditions, arguments: dict[str, Argument]) -> bool:
-    for name, test in conditions:
-        if name not in arguments or not test(arguments[name]):
-            return False
-    return True
+    def _has_way_in(self, given: dict[str, Argument]) -> bool:
+        return self.ways_in is None or any(
+            all(name in given and test(given[name]) for name, test in way) for way in self.ways_in
+        )
 
 
 class Rules:
