@@ -16,6 +16,7 @@ from orchestrator.config.root import SandboxConfig
 _EXAMPLES: dict[str, Any] = {
     "runtime": "runsc",
     "image": "registry.example.com/agent:1",
+    "limits.host_memory": "1g",
     "gateway.base_url": "https://llm.example.com",
     "budget.run_usd": 5,
     "budget.user_usd_per_day": 20,

@@ -83,7 +83,8 @@ def test_init_writes_a_file_that_changes_nothing_until_it_is_uncommented(cli, tm
     assert SandboxConfig.load().model_dump() == SandboxConfig().model_dump()
     uncommented = re.sub(r"(?m)^# (\w+ = )", r"\1", user_config_file().read_text())
     config = load(tmp_path, uncommented)
-    assert (config.runtime, config.limits) == ("runsc", SandboxConfig().limits)
+    limits = SandboxConfig(limits={"host_memory": "1g"}).limits  # the one with no fixed default
+    assert (config.runtime, config.limits) == ("runsc", limits)
     jsonschema.validate(tomllib.loads(uncommented), json.loads(cli("init", "--schema").stdout))
 
 
