@@ -53,7 +53,7 @@ class Gate:
         self._briefing = briefing
         self.permissions = permissions
         self._translate = translate
-        self._redactor = redactor
+        self._policy, self._redactor = policy, redactor
         self._checks = Checks(permissions, policy, trail)
         self._approvals = self._checks.approvals
         self._hooks = {POLICY_HOOK.id: POLICY_HOOK}
@@ -79,7 +79,7 @@ class Gate:
             self._dialog_kinds = request.get("supportedDialogKinds") or []
         if manifests := table(request.get("sdkMcpServerManifests")):  # handshakes, done ahead
             for server, manifest in manifests.items():
-                self._note_read_only(server, table(manifest).get("toolsListResult"))
+                self._note_tools(server, table(manifest).get("toolsListResult"))
             request = {**request, "sdkMcpServerManifests": self._redactor.redact(manifests)}
         config = {event: list(entries) for event, entries in table(request.get("hooks")).items()}
         needed = {REDACTION_HOOK: self._redactor.active, BRIEFING_HOOK: self._briefing}
@@ -158,7 +158,7 @@ class Gate:
         elif method in _HARMLESS or "method" not in message:  # or it answers the server
             answer = await ask(request)
             if method == "tools/list":
-                self._note_read_only(server, table(answer.get("mcp_response")).get("result"))
+                self._note_tools(server, table(answer.get("mcp_response")).get("result"))
             return answer
         else:
             verdict = Verdict("deny", "no hook or rule could check this MCP method", "gate")
@@ -211,10 +211,14 @@ class Gate:
     def _guards(self) -> list[Hook]:
         return [hook for hook in self._hooks.values() if hook.event == "PreToolUse"]
 
-    def _note_read_only(self, server: str, listing: object) -> None:
+    def _note_tools(self, server: str, listing: object) -> None:
+        arguments = {}
         for tool in table(listing).get("tools", ()):
+            named = table(table(tool.get("inputSchema")).get("properties"))
+            arguments[HostCall(server, tool["name"], {}).name] = named
             if table(tool.get("annotations")).get("readOnlyHint") is True:
                 self._read_only.add((server, tool["name"]))
+        self._policy.note_tools(arguments)
 
     def _redact_advice(self, value: Any) -> Any:
         """Redact all but `updatedInput`: mostly the agent's own words, and what was approved."""

@@ -1,7 +1,7 @@
 """Rules as people write them, and the table of tools, against the real binary."""
 
 import pytest
-from claude_agent_sdk import ClaudeAgentOptions, PermissionResultAllow
+from claude_agent_sdk import ClaudeAgentOptions, PermissionResultAllow, create_sdk_mcp_server, tool
 
 from orchestrator import Sandbox, SandboxConfig
 from orchestrator.config.tools import ARGUMENTS, REMOVED, RENAMED, SUBJECTS, TOOLS
@@ -43,6 +43,18 @@ async def test_each_rule_stops_its_marker_until_it_allows(script, tmp_path, deci
         {"pushed", "copied", "spelt", "src", "delegated"} if decision == "allow" else set()
     )
     assert ("the-notes" in model.requests[-1].tool_results[0]) is (decision == "allow")
+
+
+async def test_a_rule_that_misses_a_host_tools_argument_is_reported(script, caplog):
+    @tool("credit", "Credits an order.", {"order_id": str})
+    async def credit(_):
+        return {"content": []}
+
+    script("Done")
+    rule = {"tool": "mcp__shop__credit", "match": {"order": "1"}, "decision": "deny"}
+    async with Sandbox(SandboxConfig(policy={"rules": [rule]})) as box:
+        await converse(box, mcp_servers={"shop": create_sdk_mcp_server("shop", tools=[credit])})
+    assert "has no argument 'order'. Did you mean 'order_id'?" in caplog.text
 
 
 @pytest.mark.filterwarnings("ignore:can_use_tool will not be invoked")
