@@ -5,11 +5,12 @@ from pathlib import Path
 from typing import Self
 
 from orchestrator.errors import SandboxError
-from orchestrator.workspace import versioned
+from orchestrator.workspace import store, versioned
 from orchestrator.workspace.journal import Journal
 from orchestrator.workspace.tree import Change, changes_from
 
 _FILE = "workspace/applied.json"
+_MARK = "workspace/applied.1"  # empty: it is there to show that the other should be
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,16 @@ class Applied:
         elif journal.branch not in record.branches:
             record.branches.append(journal.branch)
         versioned.write(file, vars(record))
+        with store.storing():
+            (journal.run_folder / _MARK).touch()
+
+    @staticmethod
+    def require_kept(run_folder: Path) -> None:
+        if (run_folder / _MARK).exists() and not (run_folder / _FILE).exists():
+            raise SandboxError(
+                f"Run {run_folder.name} was applied, but the record of where, "
+                f"{run_folder / _FILE}, is missing. Restore it, or give `apply --unverified`."
+            )
 
     @classmethod
     def read(cls, run_folder: Path) -> Self:
@@ -43,7 +54,7 @@ class Applied:
                 return cls()
             folders = {folder: changes_from(rows) for folder, rows in record["folders"].items()}
             return cls(folders, list(record["branches"]))
-        except (LookupError, TypeError, AttributeError):
+        except (versioned.Damaged, LookupError, TypeError, AttributeError):
             raise SandboxError(
-                f"{file} is damaged. Delete it, and the run counts as never applied."
+                f"{file} is damaged. Restore it, or delete it and give `apply --unverified`."
             ) from None

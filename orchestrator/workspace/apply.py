@@ -44,7 +44,7 @@ def apply_to_folder(
             if plan.paths:
                 _carry_out(root, journal, plan.moves())
             elif save.changes or earlier:
-                Applied.note(journal)
+                recovery.record(journal)
         except OSError as error:
             where = f" at {one_line(os.fsdecode(error.filename))}" if error.filename else ""
             raise OrchestratorError(f"Nothing was applied: {error.strerror}{where}.") from None

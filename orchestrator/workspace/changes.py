@@ -7,12 +7,12 @@ import os
 import shutil
 import tempfile
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from types import MappingProxyType
 from typing import IO, Self
 
-from orchestrator.errors import ConfigError, SandboxError
+from orchestrator.errors import ConfigError
 from orchestrator.workspace import store
 from orchestrator.workspace.applied import Applied
 from orchestrator.workspace.apply import apply_to_folder
@@ -21,9 +21,6 @@ from orchestrator.workspace.branch import commit_to_branch
 from orchestrator.workspace.patch import write_patch
 from orchestrator.workspace.saves import Save
 from orchestrator.workspace.tree import Change
-
-_APPLIED = "workspace/applied.json"
-_WAS_APPLIED = "workspace/applied.1"  # empty: it is there to show that the other should be
 
 
 class Changes:
@@ -84,7 +81,8 @@ class Changes:
     @property
     def applied(self) -> bool:
         """Whether `apply` has succeeded for this run."""
-        self._require_applied_record(self._save.run_folder)
+        if not self._unverified:
+            Applied.require_kept(self._save.run_folder)
         applied = Applied.read(self._save.run_folder)
         return bool(applied.folders or applied.branches)
 
@@ -113,27 +111,14 @@ class Changes:
             if not chosen:
                 return []
             raise ConfigError("This run had no workspace. Say where its files go with `--to DIR`.")
-        for run_folder in self._save.lineage:
-            self._require_applied_record(run_folder)
+        for run_folder in () if self._unverified else self._save.lineage:
+            Applied.require_kept(run_folder)
         if branch is not None:
-            paths = commit_to_branch(self._save, chosen, folder, branch, trust_filters)
-        else:
-            paths = apply_to_folder(self._save, chosen, folder, include_held)
-        with suppress(OSError):  # the folder may be read-only, which `apply` has said
-            if (self._save.run_folder / _APPLIED).exists():
-                (self._save.run_folder / _WAS_APPLIED).touch()
-        return paths
+            return commit_to_branch(self._save, chosen, folder, branch, trust_filters)
+        return apply_to_folder(self._save, chosen, folder, include_held)
 
     def __repr__(self) -> str:
         return f"<Changes: {len(self.files)} files, {len(self.held)} held>"
-
-    def _require_applied_record(self, folder: Path) -> None:
-        lost = (folder / _WAS_APPLIED).exists() and not (folder / _APPLIED).exists()
-        if lost and not self._unverified:
-            raise SandboxError(
-                f"Run {folder.name} was applied, but the record of where, {folder / _APPLIED}, is "
-                "missing. Restore it, or start afresh with `apply --unverified`."
-            )
 
     def _chosen(self, include_held: bool) -> dict[str, Change]:
         changes = self._save.changes.items()

@@ -78,9 +78,19 @@ def conclude(journal: Journal, root: Root | None) -> str:
             if not transaction.tidy(root, journal):
                 remark += f" Your originals are in {journal.staging}, where `paths` lists them."
     if journal.phase is Phase.DONE:
-        Applied.note(journal)
+        record(journal)
     journal.remove()
     return remark
+
+
+def record(journal: Journal) -> None:
+    """Note an apply that is done. It has finished any earlier one that could not be undone."""
+    Applied.note(journal)
+    for file in () if journal.branch else journals.pending():
+        earlier = Journal.read(file) if file.suffix[1:] == Phase.LOST else None
+        same_run = earlier and earlier.run_folder.name == journal.run_folder.name
+        if earlier and same_run and earlier.folder == journal.folder:
+            earlier.remove()
 
 
 @contextmanager

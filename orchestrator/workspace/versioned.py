@@ -8,6 +8,10 @@ from orchestrator.errors import SandboxError
 from orchestrator.workspace import store
 
 
+class Damaged(SandboxError):
+    """The file is there, and is not such a record."""
+
+
 def write(path: Path, record: dict[str, Any], version: int = 1) -> None:
     with store.storing():
         store.replace_durably(path, json.dumps({"version": version, **record}).encode())
@@ -21,7 +25,7 @@ def read(path: Path, newest: int = 1) -> dict[str, Any] | None:
         except FileNotFoundError:
             return None
         except (ValueError, LookupError, TypeError, AttributeError):
-            raise SandboxError(
+            raise Damaged(
                 f"{path} is damaged. Restore it, or remove the run with `orchestrator rm`."
             ) from None
     if version not in range(1, newest + 1):

@@ -49,15 +49,20 @@ def halfway(action):
     assert killed(action, nth(2, "_linux_rename"))
 
 
+def never_applied(run_folder):
+    for file in run_folder.glob("workspace/applied.*"):
+        file.unlink()
+
+
 class Case:
     def __init__(self, top, changes, run_folder):
-        self.top, self.changes, self._record = top, changes, run_folder / "workspace/applied.json"
+        self.top, self.changes, self._run_folder = top, changes, run_folder
 
     def reset(self):
         shutil.rmtree(self.top)
         write(self.top, OLD)
         (self.top / "folder/empty").mkdir()
-        self._record.unlink(missing_ok=True)
+        never_applied(self._run_folder)
         self._before = self._names()
 
     def _names(self):
@@ -77,7 +82,11 @@ class Case:
         else:
             assert self._names() == self._before
         assert not list(home().glob("applying/*"))
-        return self.changes.applied
+        if applied := self.changes.applied:  # and the loss of that record would be seen
+            (self._run_folder / "workspace/applied.json").unlink()
+            with pytest.raises(SandboxError, match="is missing"):
+                self.changes.apply()
+        return applied
 
 
 @pytest.fixture
@@ -306,9 +315,29 @@ async def test_without_the_originals_applying_again_finishes_it(tmp_path, caplog
     git(tmp_path, "clean", "-fdx")
     assert changes.apply() == ["c"]
     assert read(tmp_path) == EDITED and "Cannot undo" in caplog.text
+    assert not journal.pending()
+
+
+async def test_a_journal_without_originals_goes_with_its_run(tmp_path):
+    halfway((await changed(write(tmp_path, THREE), EDITED)).apply)
+    shutil.rmtree(staging(tmp_path))
+    scan(tmp_path)
+    assert journal.pending()
     shutil.rmtree(runs_folder())
     scan(tmp_path)
     assert not journal.pending()
+
+
+async def test_originals_that_turn_up_do_not_undo_an_apply_that_was_finished_since(tmp_path):
+    top = write(tmp_path / "top", THREE)
+    changes = await changed(top, EDITED)
+    halfway(changes.apply)
+    place = staging(top)
+    away = place.rename(tmp_path / "away")
+    changes.apply()
+    away.rename(place)
+    scan(top)
+    assert visible(top) == EDITED
 
 
 @pytest.mark.parametrize("planted", [b"planted", Link("/etc/passwd"), Program(TEXT)])
@@ -378,7 +407,7 @@ async def test_a_damaged_record_is_an_error(tmp_path, text):
     [run] = runs_folder().iterdir()
     (run / "workspace/applied.json").write_text(text)
     for action in (changes.apply, lambda: changes.apply(branch="fix"), lambda: changes.applied):
-        with pytest.raises(SandboxError, match=r"applied\.json"):
+        with pytest.raises(SandboxError, match=r"applied\.json.*apply --unverified"):
             action()
     assert read(tmp_path) == THREE and git(tmp_path, "branch") == "* main\n"
 
@@ -449,6 +478,6 @@ async def test_a_branch_is_recorded_if_and_only_if_it_was_made(tmp_path, monkeyp
         if outcomes[-1]:
             assert git(top, "show", "fix:c").encode() == EDITED["c"]
             git(top, "branch", "-D", "fix")
-            next(runs_folder().glob("*/workspace/applied.json")).unlink()
+            never_applied(*runs_folder().iterdir())
     assert set(outcomes) == {False, True} and read(top) == THREE
     git(top, "fsck", "--full")
