@@ -135,7 +135,7 @@ class AuditTrail:
             if last:
                 os.fsync(self._lines.fileno())
             self._sign(after)
-            if last:
+            if last or not before.events:  # a power cut must leave some head, however old
                 os.fsync(self._signed.fileno())
         except OSError as error:
             with suppress(OSError):

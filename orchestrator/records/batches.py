@@ -14,6 +14,7 @@ from orchestrator.workspace import store, versioned
 def remember(results: Path, batch: str, lines: int) -> None:
     if results.is_file():  # not /dev/null
         with store.storing():
+            store.sync(results)  # first, or a power cut would look like a file that was cut short
             _note(results).parent.mkdir(mode=0o700, exist_ok=True)
         versioned.write(_note(results), {"batch": batch, "lines": lines})
 

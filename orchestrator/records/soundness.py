@@ -2,17 +2,22 @@
 
 import hashlib
 import json
+import logging
+import time
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from orchestrator.config.paths import runs_folder
-from orchestrator.errors import SandboxError, Status
+from orchestrator.errors import OrchestratorError, SandboxError, Status
 from orchestrator.records import chain
 from orchestrator.records.audit import has_writer
 from orchestrator.records.keys import known_keys, was_used
-from orchestrator.records.verify import Finding, read_events, verify
+from orchestrator.records.verify import Finding, read_events, signed_head, verify
 from orchestrator.workspace.changes import Changes
 from orchestrator.workspace.saves import Save
+
+log = logging.getLogger(__name__)
 
 
 class Unverified(SandboxError):
@@ -46,6 +51,23 @@ def require_trail(folder: Path, last_hash: str | None = None) -> None:
         raise Unverified(folder.name, f"Its audit trail does not verify: {found.detail}")
 
 
+def doubt_about(folder: Path, last_hash: str | None = None) -> str | None:
+    """As `require_trail`, but where the cause need not be damage, it is returned."""
+    try:
+        require_trail(folder, last_hash)
+    except OrchestratorError:
+        head = None
+        with suppress(OrchestratorError):  # there may be no key to try
+            head = signed_head(folder, *known_keys())
+        if head is None and not _is_ours(folder):
+            return "none of this host's keys signed it"
+        unsealed = head and head.run == folder.name and not (head.sealed or last_hash)
+        if unsealed and _predates_boot(folder):
+            return "a power cut can leave it so, and a run that never ended has sealed nothing"
+        raise
+    return None
+
+
 def checked_save(
     folder: Path, *, listed: bool = False, last_hash: str | None = None, unverified: bool = False
 ) -> Save:
@@ -56,15 +78,16 @@ def checked_save(
     if not folder.is_dir():
         raise SandboxError(f"There is no run folder {folder}. Restore it, or check the path.")
     has_trail = any((folder / name).exists() for name in (chain.TRAIL_FILE, chain.HEAD_FILE))
-    if not unverified and (listed or has_trail or (_is_ours(folder) and was_used())):
-        require_trail(folder, last_hash)
+    checked = not unverified and (listed or has_trail or (_is_ours(folder) and was_used()))
+    if doubt := checked and doubt_about(folder, last_hash):
+        log.warning("The audit trail of run %s is not verified: %s.", folder.name, doubt)
     # The trail is read first: a run that is going on saves, and only then says so.
-    saved, says_so, ended = False, False, None
-    for event in read_events(folder):
-        saved |= event["kind"] == "workspace.saved"
-        says_so |= event["kind"] == "workspace.loaded" and "save_version" in event["data"]
-        ended = event["data"] if event["kind"] == "run.ended" else ended
-    expected = saved or _shows_a_save(folder, ended, by_files=not says_so)
+    facts = {
+        event["kind"]: event["data"] for event in read_events(folder, "workspace.", "run.ended")
+    }
+    says_so = "save_version" in facts.get("workspace.loaded", {}) and not doubt
+    ended = facts.get("run.ended")
+    expected = "workspace.saved" in facts or _shows_a_save(folder, ended, by_files=not says_so)
     save = Save.read(folder)
     if save is None and expected:
         raise SandboxError(
@@ -77,7 +100,14 @@ def checked_save(
 
 
 def _is_ours(folder: Path) -> bool:
-    return folder.parent == runs_folder()
+    return folder.parent.resolve() == runs_folder().resolve()
+
+
+def _predates_boot(folder: Path) -> bool:
+    with suppress(FileNotFoundError):
+        files = (folder / name for name in (chain.TRAIL_FILE, chain.HEAD_FILE))
+        return max(file.stat().st_mtime for file in files) < time.time() - time.monotonic()
+    return False
 
 
 def _shows_a_save(folder: Path, ended: dict[str, Any] | None, *, by_files: bool) -> bool:

@@ -2,6 +2,7 @@
 
 import io
 import json
+import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -32,7 +33,7 @@ def verify(
 ) -> Finding:
     """Check the trail in `folder`. `run` and `last_hash` are what the run store says, if known."""
     live = has_writer(folder)  # asked first: a writer that has gone cannot come back
-    heads = (_read_head(folder, key) for _ in range(_HEAD_READS if live else 1) for key in keys)
+    heads = (signed_head(folder, *keys) for _ in range(_HEAD_READS if live else 1))
     head = next(filter(None, heads), None)
     if head is None:
         return Finding("tampered", "The head is missing, was changed, or is signed by another key.")
@@ -77,9 +78,17 @@ def judge(head: chain.Head, lines: Iterable[bytes], *, live: bool = False) -> Fi
     return Finding("crashed", detail, count, head.run, last)
 
 
-def read_events(folder: Path) -> Iterator[Event]:
-    """The lines that are shaped like events. Whether they are true is for `verify` to say."""
-    return filter(None, map(_parse, _lines(folder)))
+def signed_head(folder: Path, *keys: Ed25519PublicKey) -> chain.Head | None:
+    return next(filter(None, (_read_head(folder, key) for key in keys)), None)
+
+
+def read_events(folder: Path, *kinds: str) -> Iterator[Event]:
+    """The lines that are shaped like events. Whether they are true is for `verify` to say.
+
+    Given the starts of some `kinds`, it does not parse a line that names none of them.
+    """
+    wanted = re.compile("|".join(re.escape(f'"kind":"{kind}') for kind in kinds).encode())
+    return filter(None, map(_parse, filter(wanted.search, _lines(folder))))
 
 
 def _may_be_torn(line: bytes, pending: str) -> bool:
