@@ -22,17 +22,7 @@ import sqlalchemy as sa
 from orchestrator.config.paths import home
 from orchestrator.config.records import RecordsSettings
 from orchestrator.errors import ConfigError, SandboxError
-from orchestrator.records.schema import runs
-from orchestrator.records.witness import (
-    DATABASE_FILE,
-    NOBODY,
-    REBUILD,
-    Lost,
-    Seen,
-    Witness,
-    count,
-    total,
-)
+from orchestrator.records.witness import DATABASE_FILE, REBUILD, Lost, Seen, Witness, count, total
 
 VERSION_TABLE = "orchestrator_version"  # not Alembic's default: the database may be shared
 
@@ -55,7 +45,8 @@ class Write:
     """A transaction that must not be lost, and what it adds to the database's totals."""
 
     connection: sa.Connection
-    home: str
+    holder: str
+    """What a new run's row has for its `home`."""
     runs: int = 0
     spent: int = 0
 
@@ -110,14 +101,14 @@ def writing(engine: sa.Engine) -> Iterator[Write]:
         seen = witness.read() or witness.meet(engine)
         witness.require_rebuilt(seen)
         with engine.connect() as connection:
-            write = Write(connection, seen.home)
+            write = Write(connection, witness.holder(seen.home))
             yield write
             # Locked last by everyone, so it makes no deadlock.
             number = count(connection, seen.home, write.runs, write.spent)
             if number <= seen.writes:
                 connection.invalidate()  # `rebuild` may put another file in its place
                 raise witness.lost()
-            spent = total(connection) if write.spent else seen.spent
+            spent = total(connection)
             connection.commit()
         witness.advance(Seen(seen.home, number, spent))
 
@@ -137,7 +128,7 @@ def is_ours(engine: sa.Engine) -> sa.ColumnElement[bool]:
     witness = _witnesses[engine]
     with explained(engine.url):
         seen = witness.read()
-    return sa.true() if witness.private else runs.c.home == (seen.home if seen else NOBODY)
+        return witness.holds(seen.home if seen else None)
 
 
 def database_url(settings: RecordsSettings) -> sa.URL:
@@ -217,7 +208,9 @@ def _open_sqlite(url: sa.URL) -> sa.Engine:
 
     @sa.event.listens_for(engine, "connect")
     def configure(connection: Any, _: object) -> None:
-        connection.execute("PRAGMA synchronous = NORMAL")  # with WAL: a power cut cannot corrupt
+        connection.execute(
+            "PRAGMA synchronous = FULL"
+        )  # or the witness could get ahead of the disk
 
     # SQLite does not wait for others while it switches to WAL, so this lock does.
     with open(f"{url.database}.lock", "a") as lock:

@@ -76,9 +76,9 @@ def rebuild(settings: RecordsSettings, conversations: Conversations, *, accept: 
                 raise ConfigError(f"Run {live.name} is still running. Stop it, then rebuild.")
             with _salvaged(url, witness, done) as (engine, seen, sound):
                 with engine.begin() as connection:
-                    recovery = _Recovery(Write(connection, seen.home), witness, done, accept)
+                    recovery = _Recovery(connection, witness, seen, done, accept)
                     recovery.take_all(conversations, sound=sound)
-                    seen = recovery.close(seen, sound=sound)
+                    seen = recovery.close(sound=sound)
                 witness.replace(seen)
             if keys.is_lost():
                 done.losses.append("The audit key is lost. New trails need a new one.")
@@ -146,13 +146,17 @@ def _aside(home: Path, done: Rebuilt) -> Path:
 
 
 class _Recovery:
-    def __init__(self, write: Write, witness: Witness, done: Rebuilt, accept: bool) -> None:
-        self._write, self._connection = write, write.connection
-        self._witness, self._done, self._accept = witness, done, accept
+    def __init__(
+        self, connection: sa.Connection, witness: Witness, seen: Seen, done: Rebuilt, accept: bool
+    ) -> None:
+        self._write, self._connection = Write(connection, witness.holder(seen.home)), connection
+        self._witness, self._seen, self._done, self._accept = witness, seen, done, accept
 
     def take_all(self, conversations: Conversations, *, sound: bool) -> None:
         home, connection = self._witness.home, self._connection
-        query = sa.select(runs.c.id, runs.c.status, runs.c.home)
+        query = sa.select(
+            runs.c.id, runs.c.status, self._witness.holds(self._seen.home).label("ours")
+        )
         rows = {row.id: row for row in connection.execute(query)}
         # A row says that its run has ended or crashed only after the run's last charge.
         counted = {run for run, row in rows.items() if sound or row.status != Status.RUNNING}
@@ -171,20 +175,19 @@ class _Recovery:
             if self._charge(run, spending) and (spending.verified or run not in rows):
                 self._store(folder, spending, conversations, is_new=run not in rows)
         for run, row in sorted(rows.items()):
-            ours = self._witness.private or row.home == self._write.home
-            if ours and run not in removed and not (home / "runs" / run).exists():
+            if row.ours and run not in removed and not (home / "runs" / run).exists():
                 self._done.losses.append(f"The folder of run {run} is gone.")
                 if self._accept:
                     forget(self._write, run)
 
-    def close(self, seen: Seen, *, sound: bool) -> Seen:
+    def close(self, *, sound: bool) -> Seen:
         """Open the caps again, unless something is lost that the operator has not written off."""
-        connection, write, done = self._connection, self._write, self._done
-        mine = homes.c.id == write.home
+        connection, write, seen, done = self._connection, self._write, self._seen, self._done
+        mine = homes.c.id == seen.home
         if not connection.scalar(sa.select(homes.c.id).where(mine)):
-            connection.execute(homes.insert().values(id=write.home, writes=0, runs=0, spent=0))
+            connection.execute(homes.insert().values(id=seen.home, writes=0, runs=0, spent=0))
         before = total(connection)
-        writes = count(connection, write.home, write.runs, write.spent)
+        writes = count(connection, seen.home, write.runs, write.spent)
         done.spent, now = write.spent, before + write.spent
         if seen.spent is None and not sound:
             done.losses.append(
@@ -201,7 +204,7 @@ class _Recovery:
             return seen
         writes = max(writes, seen.writes + 1)  # ahead of any old file that a process still has open
         connection.execute(homes.update().where(mine), {"writes": writes})
-        return Seen(write.home, writes, now)
+        return Seen(seen.home, writes, now)
 
     def _charge(self, run: str, spending: Spending) -> bool:
         """Add what is not counted of a run. False if that has to wait for the operator."""
@@ -243,7 +246,7 @@ class _Recovery:
         connection.execute(runs.delete().filter_by(id=run))
         connection.execute(sessions.delete().filter_by(run_id=run))
         newest = held[-1] if held else None
-        connection.execute(runs.insert(), row | {"home": self._write.home, "session_id": newest})
+        connection.execute(runs.insert(), row | {"home": self._write.holder, "session_id": newest})
         for session in held:
             connection.execute(sessions.insert(), {"run_id": run, "session_id": session})
         self._write.runs += is_new

@@ -91,7 +91,7 @@ class RunRecord:
             if event["kind"] == "command.started":
                 command = command or summarise(event).detail
         if next(events, None) is None and last != "run.ended":
-            soundness.require_trail(self.folder, self.audit_hash)  # the rest may have been cut off
+            soundness.doubt_about(self.folder, self.audit_hash)  # the rest may have been cut off
         return None, command
 
     def require_folder(self) -> None:
@@ -105,7 +105,7 @@ class RunRecord:
             )
         raise ConfigError(
             f"The files of run {self.id} are not at {self.folder}. It ran on {self.host}: "
-            "look there, or copy its folder here."
+            "look there, or copy its folder and that host's keys/*.pub here."
         )
 
     def changes(self, *, unverified: bool = False) -> Changes:
@@ -185,7 +185,7 @@ class RunStore:
                 "run.started", **facts, attributes=principal.attributes, prompt=prompt, group=group
             )
             with writing(self._database) as write:
-                write.connection.execute(runs.insert(), row | facts | {"home": write.home})
+                write.connection.execute(runs.insert(), row | facts | {"home": write.holder})
                 write.runs = 1
         except BaseException:
             trail.close()
@@ -233,6 +233,8 @@ class RunStore:
             with self._no_rebuild():
                 if record.folder.exists():
                     if not note_of(record.folder).exists():  # from an attempt that was cut short
+                        for inner in record.folder.glob("*/"):  # the note needs room on the disk
+                            shutil.rmtree(inner, ignore_errors=True)
                         spending_of(record.folder).write(note_of(record.folder))
                     shutil.rmtree(record.folder)
                 with writing(self._database) as write:

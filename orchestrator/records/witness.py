@@ -10,8 +10,9 @@ import hashlib
 import json
 import os
 import secrets
+import socket
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -71,7 +72,8 @@ class Witness:
             return None
 
     def advance(self, seen: Seen) -> None:
-        with self._file.open("r+b", buffering=0) as file:
+        """The write stands even if this fails, and a count that is behind raises no alarm."""
+        with suppress(OSError), self._file.open("r+b", buffering=0) as file:
             fcntl.flock(file, fcntl.LOCK_EX)
             if self._parse(file.readall()).writes < seen.writes:
                 os.pwrite(file.fileno(), _encode(seen), 0)
@@ -79,6 +81,17 @@ class Witness:
     def replace(self, seen: Seen) -> None:
         self._file.parent.mkdir(mode=0o700, exist_ok=True)
         replace_durably(self._file, _encode(seen))
+
+    def holder(self, name: str) -> str:
+        """For a run's row. A copy of the state folder has its `name`, but not its later runs."""
+        place = f"{socket.gethostname()} {self.home.stat().st_ino}"
+        return name + hashlib.sha256(os.fsencode(place)).hexdigest()[:16]
+
+    def holds(self, name: str | None) -> sa.ColumnElement[bool]:
+        """True of the runs whose folders belong here, whether or not they are there."""
+        if self.private:
+            return runs.c.home.is_(None) | runs.c.home.startswith(name or "")
+        return runs.c.home == self.holder(name) if name else sa.false()
 
     def check(self, engine: sa.Engine, seen: Seen | None) -> None:
         """Raise Lost unless the database has all that was `seen` before it was opened."""
@@ -134,8 +147,12 @@ class Witness:
             return
         folders = run_folders(self.home)  # first: a run's row is written after its folder
         known = set(connection.scalars(sa.select(runs.c.id)))
+        # Earlier releases noted no database, so one that came with runs may be one of several.
+        inherited = connection.scalar(sa.select(homes.c.runs).filter_by(id=NOBODY))
         for folder in folders:
-            if folder.name not in known and got_going(folder) and not has_writer(folder):
+            if folder.name in known or not got_going(folder) or has_writer(folder):
+                continue
+            if not inherited or "group" in next(read_events(folder), {}).get("data", {}):
                 raise self.lost(f"does not know run {folder.name}, whose folder is here")
         unused = connection.scalar(sa.select(sa.func.count()).select_from(homes)) == 1
         if unused and any((self.home / REMOVED).glob("*.json")):

@@ -34,6 +34,14 @@ def test_the_database_is_migrated_and_its_trail_verifies(state_folder, ada):
     assert kinds == ["run.started", "tool.verdict", "run.ended"]
 
 
+def test_its_runs_in_another_database_are_no_loss(state_folder):
+    """It kept no note of which databases it had used."""
+    with closing(sqlite3.connect(state_folder / "records.db")) as database:
+        database.executescript((FIXTURE / "records.sql").read_text())
+    shutil.copytree(FIXTURE, state_folder / "runs" / ("f" * 16))
+    assert len(RunStore(RecordsSettings()).list()) == 1
+
+
 def test_the_manual_is_enough_to_write_a_verifier():
     statement, signature = (FIXTURE / "audit.head").read_bytes().splitlines(keepends=True)
     signed = b"sandbox-orchestrator audit head\n" + statement
