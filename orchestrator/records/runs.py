@@ -82,6 +82,14 @@ class RunRecord:
         """The run's prompt or, if it had none, its first command. The row may hold neither."""
         if self.prompt or not (self.ours or self.folder.is_dir()):
             return self.prompt, None
+        try:
+            return self._asked_in_trail()
+        except OrchestratorError:
+            if note_of(self.folder).exists():  # `rm` is at work on it
+                return None, None
+            raise
+
+    def _asked_in_trail(self) -> tuple[str | None, str | None]:
         self.require_folder()
         command, last, events = None, None, read_events(self.folder)
         for event in islice(events, _OPENING_EVENTS):

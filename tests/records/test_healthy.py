@@ -9,7 +9,7 @@ import sqlalchemy as sa
 
 from orchestrator import Changes, SandboxConfig
 from orchestrator.errors import SandboxError, Status
-from orchestrator.records import witness
+from orchestrator.records import runs, witness
 from orchestrator.records.runs import RunStore
 from orchestrator.records.spending import Spending
 from orchestrator.workspace.saves import Save
@@ -76,6 +76,13 @@ def test_rm_frees_a_full_disk_and_still_leaves_its_note(state_folder, monkeypatc
     close_databases()
     (state_folder / "records.db").unlink()
     assert (command("rebuild").code, spent()) == (0, everyone(1))
+
+
+def test_a_run_that_is_being_removed_is_not_damaged(monkeypatch):
+    run, forget, meanwhile = a_run(1), runs.forget, []
+    monkeypatch.setattr(runs, "forget", lambda *a: (meanwhile.append(command("runs")), forget(*a)))
+    RunStore(SandboxConfig.load().records).remove(run.id)
+    assert [(each.code, run.id in each.out) for each in meanwhile] == [(0, True)]
 
 
 @pytest.mark.parametrize("behind", ["audit.head", "audit.jsonl"])
