@@ -151,6 +151,7 @@ class _Recovery:
     ) -> None:
         self._write, self._connection = Write(connection, witness.holder(seen.home)), connection
         self._witness, self._seen, self._done, self._accept = witness, seen, done, accept
+        self._waiting = 0  # found in trails, and charged once the operator accepts the doubts
 
     def take_all(self, conversations: Conversations, *, sound: bool) -> None:
         home, connection = self._witness.home, self._connection
@@ -194,10 +195,10 @@ class _Recovery:
                 "Nothing says what the ledger had counted, so runs that were deleted by hand or by "
                 "an earlier release may be missing from it."
             )
-        elif seen.spent and now < seen.spent and not sound:
+        elif not sound and (missing := (seen.spent or 0) - now - self._waiting) > 0:
             others = "" if self._witness.private else ", or other hosts have yet to rebuild"
             done.losses.append(
-                f"{dollars(seen.spent - now)} that the ledger had counted is in no trail here: "
+                f"{dollars(missing)} that the ledger had counted is in no trail here: "
                 f"runs were deleted by hand or by an earlier release{others}."
             )
         if done.losses and not (self._accept or sound):
@@ -212,9 +213,12 @@ class _Recovery:
             *["its trail does not verify, so it may have spent more"] * (not spending.verified),
             *["its trail does not say which budget.group it was in"] * spending.group_unknown,
         ]
+        counted = self._spent(Account("run", spending.tenant or "", run)) or 0
+        charges = list(spending.beyond(run, counted))
         if doubts:
             self._done.losses.append(f"Run {run}: {'; '.join(doubts)}.")
             if not self._accept:
+                self._waiting += sum(cost for _, cost in charges)
                 return False
         if spending.unanswered:
             self._done.notes.append(
@@ -225,8 +229,7 @@ class _Recovery:
         stale = holds.delete().where(sa.cast(holds.c.accounts, sa.Text).contains(f'"{run}"'))
         for hold in self._connection.execute(stale.returning(holds)).all():
             post(self._connection, [Account(*each) for each in hold.accounts], held=-hold.amount)
-        counted = self._spent(Account("run", spending.tenant or "", run)) or 0
-        for charged, cost in spending.beyond(run, counted):
+        for charged, cost in charges:
             post(self._connection, charged, spent=cost)
             self._write.spent += cost
         return True

@@ -222,6 +222,14 @@ def test_what_cannot_be_recovered_keeps_the_caps_shut_until_it_is_written_off(
     a_run(4)
 
 
+def test_a_charge_that_waits_for_the_operator_is_not_called_lost_as_well(sqlite):
+    HARM["emptied"](a_run(1).folder / "audit.head")
+    shutil.rmtree(a_run(2).folder)
+    sqlite.empty()
+    assert "$2.00 that the ledger had counted" in command("rebuild").out
+    assert (command("rebuild", "--accept-loss").code, spent()) == (0, everyone(1))
+
+
 def test_with_no_witness_the_folders_and_the_notes_of_rm_speak(sqlite, state_folder):
     run = a_run(1)
     for _ in range(2):
