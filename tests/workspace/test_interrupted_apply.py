@@ -19,6 +19,7 @@ from orchestrator.config.paths import home, runs_folder
 from orchestrator.errors import OrchestratorError, SandboxError
 from orchestrator.workspace import journal, merge, recovery, store, swap
 from orchestrator.workspace.changes import Changes
+from tests.records.damage import command
 from tests.workspace.interruptions import killed, nth, watched
 from tests.workspace.test_caveats import recorded
 from tests.workspace.trees import Link, Program, changed, checkout, git, opened, read, scan, write
@@ -239,8 +240,8 @@ async def test_the_default_state_folder_is_looked_at_too(tmp_path, cli, monkeypa
     assert "Undid" in cli("apply", "--help").stderr
     assert read(top) == THREE
 
-    command = [sys.executable, "-X", "importtime", "-m", "orchestrator", "apply", "--help"]
-    imports = subprocess.run(command, capture_output=True, text=True, check=True).stderr
+    python = [sys.executable, "-X", "importtime", "-m", "orchestrator", "apply", "--help"]
+    imports = subprocess.run(python, capture_output=True, text=True, check=True).stderr
     assert "pydantic" not in imports and "orchestrator.workspace" not in imports
 
 
@@ -385,13 +386,13 @@ async def test_a_folder_without_a_journal_is_named_and_never_used(tmp_path, capl
         (lambda text: json.dumps(json.loads(text) | {"version": 2}), "Upgrade"),
     ],
 )
-async def test_a_damaged_journal_is_an_error(tmp_path, cli, damage, why):
+async def test_a_damaged_journal_is_an_error(tmp_path, damage, why):
     changes = await changed(write(tmp_path, THREE), EDITED)
     halfway(changes.apply)
     [file], before = journal.pending(), read(tmp_path)
     file.write_text(damage(file.read_text()))
-    done = cli("runs")
-    assert done.returncode == 3 and str(file) in done.stderr and why in done.stderr
+    answer = command("runs")
+    assert answer.code == 3 and str(file) in answer.error and why in answer.error
     for action in (changes.apply, lambda: scan(tmp_path)):
         with pytest.raises(SandboxError, match=why):
             action()
