@@ -67,7 +67,7 @@ def runs(
                 record.status,
                 record.principal,
                 money(record.cost_usd),
-                len(record.changed_files),
+                len(_changed(record, faults)),
                 _folder(record.workspace),
                 one_line(_purpose(record, faults), 48),
             )
@@ -103,7 +103,7 @@ def show(config: SandboxConfig, run: str, as_json: bool) -> None:
 def _describe(record: RunRecord, faults: list[OrchestratorError]) -> None:
     from orchestrator.records.wording import duration, money
 
-    files, ended = record.changed_files, record.ended_at
+    files, ended = _changed(record, faults), record.ended_at
     more = f" and {len(files) - _FILES_SHOWN} more" if len(files) > _FILES_SHOWN else ""
     prompt, command = _asked(record, faults)
     facts = {
@@ -146,6 +146,16 @@ def _asked(record: RunRecord, faults: list[OrchestratorError]) -> tuple[str | No
         return None, None
 
 
+def _changed(record: RunRecord, faults: list[OrchestratorError]) -> list[str]:
+    """Only a run's end puts its files in its row. Before that, its last checkpoint has them."""
+    if record.ended_at is None and record.folder.is_dir():
+        try:
+            return record.changes().files
+        except OrchestratorError as error:
+            faults.append(error)
+    return record.changed_files
+
+
 def _purpose(record: RunRecord, faults: list[OrchestratorError]) -> str:
     known = len(faults)
     prompt, command = _asked(record, faults)
@@ -172,6 +182,6 @@ def _as_json(record: RunRecord, faults: list[OrchestratorError]) -> dict[str, An
         "result": record.result,
         "error": record.error,
         "cost_usd": record.cost_usd,
-        "changed_files": record.changed_files,
+        "changed_files": _changed(record, faults),
         "patch_sha256": record.patch_sha256,
     }

@@ -246,6 +246,12 @@ def test_nor_does_a_run_folder_that_is_gone(state):
     assert call(sdk.get_session_messages, session).says_what_to_do  # an older copy is no answer
 
 
+def test_a_crashed_run_is_listed_with_the_files_that_it_saved(state):
+    [crashed] = json.loads(command("runs", "--status", "crashed", "--json").out)
+    assert crashed["changed_files"] == ["crashed"]
+    assert "Changed    crashed" in command("show", crashed["run_id"]).out
+
+
 def test_a_rebuilt_store_gives_the_same_answers(state):
     def facts():
         rows = json.loads(command("runs", "--json").out)
