@@ -1,5 +1,6 @@
 """Keeps every test away from the developer's own keys, settings and runs."""
 
+import logging
 import os
 import subprocess
 import sys
@@ -28,6 +29,15 @@ def state_folder(tmp_path_factory, monkeypatch):
     # A test that forgets its model finds a closed port, never the real API.
     monkeypatch.setenv("ANTHROPIC_BASE_URL", "http://127.0.0.1:9")
     return folder
+
+
+@pytest.fixture(autouse=True)
+def library_log():
+    """A command that is run in this process sets up the log as its own."""
+    yield
+    log = logging.getLogger("orchestrator")
+    log.handlers = []
+    log.setLevel(logging.NOTSET)
 
 
 @pytest.fixture

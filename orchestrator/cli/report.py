@@ -44,7 +44,7 @@ def report(config: SandboxConfig, run: str, file: Path | None) -> None:
 
         record = RunStore(config.records).find(run)
         page, usual = run_report(record), record.folder / "report.html"
-    if file is None and not os.access(usual.parent, os.W_OK):
+    if file is None and not os.access(usual.parent, os.W_OK, effective_ids=True):
         file = Path(tempfile.mkdtemp(prefix="orchestrator-report-"), usual.name)
     _write(page, file or usual)
     if record:

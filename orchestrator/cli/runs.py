@@ -148,7 +148,7 @@ def _asked(record: RunRecord, faults: list[OrchestratorError]) -> tuple[str | No
 
 def _changed(record: RunRecord, faults: list[OrchestratorError]) -> list[str]:
     """Only a run's end puts its files in its row. Before that, its last checkpoint has them."""
-    if record.ended_at is None and record.folder.is_dir():
+    if record.ended_at is None and (record.ours or record.folder.is_dir()):
         try:
             return record.changes().files
         except OrchestratorError as error:

@@ -115,7 +115,7 @@ def writing(engine: sa.Engine) -> Iterator[Write]:
 
 def require_writable(engine: sa.Engine) -> Witness:
     witness = _witnesses[engine]
-    if engine in _copies or not os.access(witness.home, os.W_OK):
+    if engine in _copies or not os.access(witness.home, os.W_OK, effective_ids=True):
         raise SandboxError(
             f"The database {witness.name} or the state folder is read-only, and this needs to "
             "write. Check ORCHESTRATOR_HOME and records.url."
@@ -156,13 +156,13 @@ def _open_checked(url: sa.URL, witness: Witness, seen: Seen | None) -> sa.Engine
     if is_file and seen and not _size(file):  # SQLite would make it anew, and delete its log
         raise witness.lost("is empty or missing")
     read_only = is_file and any(
-        p.exists() and not os.access(p, os.W_OK) for p in (file, file.parent)
+        p.exists() and not os.access(p, os.W_OK, effective_ids=True) for p in (file, file.parent)
     )
     engine = _open_copy(file) if read_only else open_unchecked(url)
     try:
         if is_file:
             witness.check_sums(engine)
-        if seen is None and not read_only and os.access(witness.home, os.W_OK):
+        if seen is None and not read_only and os.access(witness.home, os.W_OK, effective_ids=True):
             seen = witness.meet(engine)
         witness.check(engine, seen)
     except BaseException:

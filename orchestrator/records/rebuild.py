@@ -67,7 +67,7 @@ class Rebuilt:
 def rebuild(settings: RecordsSettings, conversations: Conversations, *, accept: bool) -> Rebuilt:
     url = database_url(settings)
     witness, done = witness_for(url), Rebuilt()
-    if not os.access(witness.home, os.W_OK):
+    if not os.access(witness.home, os.W_OK, effective_ids=True):
         raise ConfigError(f"{witness.home} is read-only. Copy it, and rebuild the copy.")
     with explained(url):
         (witness.home / "runs").mkdir(mode=0o700, exist_ok=True)

@@ -86,7 +86,7 @@ def test_a_damaged_run_is_named_and_hides_no_other(state_folder, caplog):
     file.write_text(file.read_text() + f'{{"file": "{damaged}.jsonl", "ent\n')
     stored(None, "whole")
     assert prompts() == ["whole"]
-    assert f"orchestrator rm {file.parent.name}" in caplog.text
+    assert f"{file} is damaged. Restore it" in caplog.text
     with pytest.raises(SandboxError, match="is damaged"):
         sdk.get_session_messages(damaged)
 

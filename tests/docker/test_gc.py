@@ -1,5 +1,6 @@
 """What `gc` removes and what it spares. It sweeps a whole engine, so it gets the spare one."""
 
+import asyncio
 import json
 import os
 import subprocess
@@ -14,6 +15,7 @@ from orchestrator.backends.ownership import LIFETIME, OWNER, is_gone, why_rubbis
 from orchestrator.config import SandboxConfig
 from orchestrator.workspace import store
 from tests.support.engines import spare_engine
+from tests.workspace.trees import changed, write
 
 SAY_OWNER = "from orchestrator.backends.ownership import current; print(current(), flush=True)"
 
@@ -101,22 +103,20 @@ async def test_gc_removes_rubbish_and_nothing_else(spare, start, cli, monkeypatc
     assert await live.pipe.receive() == b"alive"
 
 
-def test_gc_removes_stored_files_that_no_run_or_process_claims(spare, cli, state_folder):
+def test_gc_removes_stored_files_that_no_run_or_process_claims(spare, cli, tmp_path):
+    asyncio.run(changed(write(tmp_path, {"a": "saved"}), {}))
+    saved = {file.stem for file in store.shared().glob("*.pack")}
     living, ended = store.Claim(), store.Claim()
-    in_use = living.put(b"in use", ".pack")
-    saved, orphan = ended.put(b"saved", ".pack"), ended.put(b"orphan", ".pack")
-    claim = state_folder / "runs/1" / store.RUN_CLAIM
-    claim.parent.mkdir(parents=True)
-    claim.write_text(saved)
+    in_use, orphan = living.put(b"in use", ".pack"), ended.put(b"orphan", ".pack")
     ended.release()
 
     def stored():
         return {file.stem for file in store.shared().glob("*.pack")}
 
     assert cli("gc", "--dry-run").returncode == 0
-    assert stored() == {in_use, saved, orphan}
+    assert stored() == {in_use, *saved, orphan}
     assert cli("gc").stdout == "Removed 6 B of workspace files: no run needs them\n"
-    assert stored() == {in_use, saved}
+    assert stored() == {in_use, *saved} != {in_use}
     living.release()
 
 

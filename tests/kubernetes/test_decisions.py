@@ -114,7 +114,7 @@ def test_an_unreadable_report_is_refused(line):
         ),
         (
             {"conditions": [{"type": "DisruptionTarget", "status": "True", "message": "drain"}]},
-            "evicted: drain. Run it again",
+            "evicted: drain. Resume the run",
         ),
         ({"phase": "Failed", "message": "Out\nof\x1b[2J pods"}, r"away: Out\nof\x1b[2J pods"),
     ],

@@ -431,12 +431,11 @@ async def test_what_cannot_be_undone_yet_stops_only_work_on_that_folder(tmp_path
     assert read(top) == THREE
 
 
-async def test_a_live_apply_is_left_alone_and_others_wait_for_it(tmp_path, caplog):
+async def test_a_live_apply_is_left_alone_and_others_wait_for_it(tmp_path, monkeypatch):
     top = write(tmp_path / "sub", THREE)
     first, second = await changed(top, EDITED), await changed(tmp_path, {"sub/c": TEXT + b"2\n"})
     when, paused, waiting = nth(2, "_linux_rename"), threading.Event(), threading.Semaphore(0)
-    caplog.set_level("INFO", journal.log.name)
-    caplog.handler.addFilter(lambda record: "Waiting" in record.msg and waiting.release())
+    monkeypatch.setattr(journal.log, "info", lambda text: "Waiting" in text and waiting.release())
 
     def pause(*step):
         if when(*step):
