@@ -30,7 +30,7 @@ async def nothing(*_):
     pass
 
 
-async def task(workspace, runtime, checkpoints, prompt):
+async def task(model, workspace, runtime, checkpoints, prompt):
     off = mock.patch.multiple(Saver, follow=nothing, before_call=nothing)
     options = ClaudeAgentOptions(allowed_tools=["Bash"])
     with contextlib.nullcontext() if checkpoints else off:
@@ -43,6 +43,7 @@ async def task(workspace, runtime, checkpoints, prompt):
             async for message in client.receive_response():
                 if isinstance(message, ResultMessage):
                     ended = time.monotonic()
+    model.requests.clear()  # or each round would be slower than the last
     assert len((await box.changes()).files) == CALLS
     return [ended - began]
 
@@ -54,12 +55,15 @@ async def main(arguments):
             file = Path(name, str(number % FOLDERS), f"{number}.txt")
             file.parent.mkdir(exist_ok=True)
             file.write_text(f"line {number}\n" * 200)
-        arms = {}
-        for runtime, label in [("runc", "runc"), ("runsc", "gVisor")]:
-            arm, without = functools.partial(task, name, runtime), f"Without, {label}"
-            arms[without] = (functools.partial(arm, False), None, None)
-            arms[f"With checkpoints, {label}"] = (functools.partial(arm, True), without, 1.05)
-        times = await measure(arms, "Go", 0, 2 if arguments.quick else 9)
+        arms, times = {}, {}
+        for runtime, label, rounds in [("runc", "runc", 31), ("runsc", "gVisor", 9)]:
+            arm, without = functools.partial(task, model, name, runtime), f"Without, {label}"
+            pair = {
+                without: (functools.partial(arm, False), None, None),
+                f"With checkpoints, {label}": (functools.partial(arm, True), without, 1.05),
+            }
+            arms |= pair
+            times |= await measure(pair, "Go", 0, 2 if arguments.quick else rounds)
         report("50 calls that each write a file", arms, times)
 
 

@@ -94,7 +94,7 @@ class Saver:
 
     async def save(self, *, last: bool = False) -> Changes:
         """Save now. If not all of it fits, what fits is saved and then the limit is raised."""
-        moment = await self._save(last)
+        moment = await self._save(afresh=True, last=last)
         if no_room := moment.picture.no_room:
             raise LimitError(
                 f"Not all of the sandbox's changes fit. Left out: {some(no_room)}. The rest is "
@@ -105,7 +105,7 @@ class Saver:
     async def save_or_warn(self) -> None:
         """The agent may yet undo what stands in the way, so only the last save must succeed."""
         try:
-            await self._save(False)
+            await self._save(afresh=False, last=False)
         except OrchestratorError as error:
             self._complain(error)
 
@@ -127,8 +127,8 @@ class Saver:
             )
             self._run.trail.record("checkpoint.last", calls_saved=saved, calls_made=made)
 
-    async def _save(self, last: bool) -> _Moment:
-        moment = await self._look(afresh=True, thorough=last)
+    async def _save(self, *, afresh: bool, last: bool) -> _Moment:
+        moment = await self._look(afresh=afresh, thorough=last)
         await self._store(moment, last)
         await self._keeper.tidy()
         await self._conversations.save_side_files()
