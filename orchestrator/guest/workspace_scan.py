@@ -20,7 +20,7 @@ read, write = sys.stdin.buffer.read, sys.stdout.buffer.write
 
 UNSURE = bytes(24)
 CHUNK = 2**20
-MAX_READS = 16
+EVENT_BYTES, MAX_READS = 2**15, 512
 # From inotify(7): modify, attrib, close_write, moved_from, moved_to, create and delete.
 EVENTS = 0x2 | 0x4 | 0x8 | 0x40 | 0x80 | 0x100 | 0x200
 OVERFLOW, UNWATCHED, ONLY_FOLDER, DONT_FOLLOW = 0x4000, 0x8000, 0x1000000, 0x2000000
@@ -70,7 +70,7 @@ class Watcher:
         """gVisor's queue has no end, so this gives it one."""
         for _ in range(MAX_READS):
             try:
-                data, offset = os.read(self.events, CHUNK), 0
+                data, offset = os.read(self.events, EVENT_BYTES), 0
             except BlockingIOError:
                 return
             while offset < len(data):
@@ -129,8 +129,8 @@ def has_other_names(path: bytes) -> bool:
     return status.st_nlink > 1 and not stat.S_ISDIR(status.st_mode)
 
 
-def send_file(path: bytes, known: bytes | None, now: int) -> None:
-    """Send a file, unless its mode and git id are the `known` ones."""
+def send_file(path: bytes, known: bytes | None, now: int, most: int = 2**63) -> None:
+    """Send a file, unless its mode and git id are the `known` ones, or it is larger than `most`."""
     try:
         status = os.lstat(path)
         if stat.S_ISLNK(status.st_mode):
@@ -147,12 +147,33 @@ def send_file(path: bytes, known: bytes | None, now: int) -> None:
         kind, size = b"x" if status.st_mode & 0o100 else b"f", status.st_size
         if not stat.S_ISREG(status.st_mode):
             record(b"-")
+        elif size > most:
+            record(b"?")
         elif announce(kind, status, now, known, size, chunks(descriptor, size)):
             for chunk in chunks(descriptor, size):
                 write(chunk)
             write(b"." if os.fstat(descriptor).st_size >= size else b"~")
     finally:
         os.close(descriptor)
+
+
+def send_touched(paths: set[bytes], room: int, now: int) -> None:
+    """Each path, and what is there if that is nothing or fits in `room`, to save being asked."""
+    for path in paths:
+        record(b"f", path)
+        try:
+            status = status_of(path)
+        except OSError:
+            record(b"?")
+            continue
+        if status is None:
+            record(b"-")
+        elif stat.S_ISREG(status.st_mode) and status.st_size < room:
+            room -= status.st_size
+            send_file(path, None, now, status.st_size)
+        else:
+            record(b"?")
+    record(b".")
 
 
 def announce(
@@ -208,13 +229,11 @@ def main(root: str) -> None:
                 send_file(path, known, now)
         elif request == "watch":
             watcher.start()
-        elif (paths := watcher.touched(items)) is None:
+        elif (paths := watcher.touched(items[0])) is None:
             now = clock()
             record(b"!")
         else:
-            for path in paths:
-                record(b"f", path)
-            record(b".")
+            send_touched(paths, items[1], now)
         sys.stdout.buffer.flush()
 
 

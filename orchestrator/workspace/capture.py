@@ -258,6 +258,11 @@ class Capture:
         }
         found: dict[str, Entry] = {}
         signatures = {}
+        for path in known:
+            if sent := scanner.ahead.get(path):
+                packer.add(path, sent[0].mode, sent[1])
+                signatures[path] = sent[0].signature
+                del versions[path]
         for path, reply in scanner.read(versions):
             folder, signatures[path] = self._now[parent(path)], reply.signature
             if reply.outcome == "content":

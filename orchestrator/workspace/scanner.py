@@ -1,6 +1,6 @@
 """Asks the sandbox what is in its workspace, and checks every answer before it is used.
 
-No path that is stored comes from the sandbox: only single names, from a folder that we asked about.
+The sandbox supplies only single names, and only in folders that the host's own walk has reached.
 Nor does it supply a hash: content is hashed here, so it cannot name a file that it does not have.
 Only files, links and folders can be expressed at all, and every count and size is bounded.
 """
@@ -15,7 +15,7 @@ from orchestrator.config.workspace import WorkspaceSettings
 from orchestrator.errors import LimitError
 from orchestrator.text import one_line
 from orchestrator.workspace.conversation import Conversation, Forged
-from orchestrator.workspace.tree import EXECUTABLE, FILE, LINK, MAX_PATH, Entry
+from orchestrator.workspace.tree import EXECUTABLE, FILE, LINK, MAX_PATH, Entry, join
 
 _RECORD = struct.Struct(">cHQ24s")  # kind, length of the name that follows, size, signature
 _MODES = {b"f": FILE, b"x": EXECUTABLE, b"l": LINK}
@@ -25,6 +25,7 @@ _NAMES_PER_FILE = 3  # folders, deletions and ignored files are listed too
 _BYTES_PER_PATH = 128  # on average; real projects are near half of that
 _SPARE_NAMES = 100_000  # so that a low max_files can still choose among many
 _MAX_TOUCHED = 5000
+_AHEAD_BYTES = 2**16
 SLACK = 3
 """Room is given by the sizes in a listing. What is sent may be up to this many times max_size."""
 _HASHED_PER_SECOND = 2**23  # far slower than any real machine
@@ -65,6 +66,8 @@ class Reply(NamedTuple):
 class Scanner:
     def __init__(self, talk: Conversation, settings: WorkspaceSettings) -> None:
         self.talk = talk
+        self.ahead: dict[str, tuple[Reply, bytes] | None] = {}
+        """The touched paths whose content came along with them. None is for one that is gone."""
         self._settings = settings
         self._names = _most_names(settings)
         self._path_bytes = _BYTES_PER_PATH * self._names
@@ -77,27 +80,49 @@ class Scanner:
     def touched(self) -> Sequence[str] | None:
         """The paths that something has happened to since the last time. None if it cannot tell.
 
-        They are hints, and only ever lead to questions about folders that are known already.
+        They count only where they name something in a folder that is known already.
         """
-        self.talk.say(("touched", _MAX_TOUCHED))
+        self.talk.say(("touched", (_MAX_TOUCHED, _AHEAD_BYTES)))
         paths: list[str] = []
+        room = _AHEAD_BYTES + _MAX_TARGET
         while True:
             kind, length, _, _ = _RECORD.unpack(self.talk.take(_RECORD.size))
             if kind in (b".", b"!") and not length:
                 return paths if kind == b"." else None
             if kind != b"f" or len(paths) == _MAX_TOUCHED or length > MAX_PATH + 1 + _MAX_NAME:
                 raise Forged("a list of changes that cannot be")
-            paths.append(os.fsdecode(self.talk.take(length)))
+            folder, slash, name = self.talk.take(length).rpartition(b"/")
+            if slash and not folder:
+                raise Forged("a name that no file can have")
+            paths.append(path := join(os.fsdecode(folder), _name(name)))
+            kind, _, size, signature = _RECORD.unpack(self.talk.take(_RECORD.size))
+            if kind in _MODES:
+                if (room := room - size) < 0:
+                    raise Forged("more than it was asked for")
+                data = self.content(reply := _with_content(kind, size, signature))
+                if self.intact():
+                    self.ahead[path] = reply, data
+            elif kind == b"-":
+                self.ahead[path] = None
 
     def list(self, asked: Mapping[str, Asked]) -> dict[str, Listing | None]:
         """List these folders. None stands for one that is unreadable."""
+        found = {folder: self._from_ahead(folder, each) for folder, each in asked.items()}
+        asked = {folder: each for folder, each in asked.items() if found[folder] is None}
         questions = [
             (_raw(folder), {_raw(name): each for name, each in signatures.items()}, only)
             for folder, (signatures, only) in asked.items()
         ]
         if questions:
             self.talk.say(("list", questions))
-        return {folder: self._listing(folder) for folder in asked}
+        return found | {folder: self._listing(folder) for folder in asked}
+
+    def _from_ahead(self, folder: str, asked: Asked) -> Listing | None:
+        if not asked.only or any(join(folder, name) not in self.ahead for name in asked.signatures):
+            return None
+        there = {name: self.ahead[join(folder, name)] for name in asked.signatures}
+        sizes = {name: each[0].size for name, each in there.items() if each}
+        return Listing(files=sizes, gone=[name for name in there if name not in sizes])
 
     def _listing(self, folder: str) -> Listing | None:
         listing, seen = Listing(), set()
@@ -105,15 +130,12 @@ class Scanner:
             kind, length, size, _ = _RECORD.unpack(self.talk.take(_RECORD.size))
             if kind in (b".", b"!") and not length:
                 return listing if kind == b"." else None
-            raw = self.talk.take(length)
-            if length > _MAX_NAME or raw in (b"", b".", b"..") or b"/" in raw or b"\0" in raw:
-                raise Forged("a name that no file can have")
+            name = _name(self.talk.take(length))
             self._names -= 1
             self._path_bytes -= len(folder) + length
             if self._names < 0 or self._path_bytes < 0:
                 raise TooManyNames(self._settings)
             self.talk.keep(200 + 4 * (len(folder) + length))  # at most, as Python objects
-            name = os.fsdecode(raw)
             if kind == b"-":
                 listing.gone.append(name)
             elif name in seen or kind not in (b"d", b"f"):
@@ -140,9 +162,7 @@ class Scanner:
                 if self._bytes < 0:
                     what = f"{self._settings.max_size:,} bytes, counting {one_line(path, 80)}"
                     raise too_much(what, "max_size")
-                if kind == b"l" and not 0 < size <= _MAX_TARGET:
-                    raise Forged("a link that cannot exist")
-                yield path, Reply("content", _MODES[kind], size, signature)
+                yield path, _with_content(kind, size, signature)
             elif kind == b"=" and entry:
                 yield path, Reply("same", 0, 0, signature)
             elif kind in (b"-", b"!"):
@@ -177,6 +197,18 @@ def too_much(what: str, setting: str) -> LimitError:
         f"The sandbox's changes come to more than {what}, so they were not saved. List generated "
         f"files in .gitignore or workspace.exclude, or raise workspace.{setting}."
     )
+
+
+def _name(raw: bytes) -> str:
+    if len(raw) > _MAX_NAME or raw in (b"", b".", b"..") or b"/" in raw or b"\0" in raw:
+        raise Forged("a name that no file can have")
+    return os.fsdecode(raw)
+
+
+def _with_content(kind: bytes, size: int, signature: bytes) -> Reply:
+    if kind == b"l" and not 0 < size <= _MAX_TARGET:
+        raise Forged("a link that cannot exist")
+    return Reply("content", _MODES[kind], size, signature)
 
 
 def _describe(entry: Entry) -> bytes:

@@ -11,7 +11,7 @@ import time
 import pytest
 
 from orchestrator.errors import LimitError, SandboxError
-from orchestrator.workspace import conversation
+from orchestrator.workspace import conversation, looking
 from orchestrator.workspace.changes import Changes
 from tests.workspace.trees import opened, read, write
 
@@ -79,6 +79,33 @@ async def test_a_forged_reply_is_refused(box, attack):
     with pytest.raises((SandboxError, LimitError), match=complaint):
         await box.save()
     assert read(box.run_folder) == before
+
+
+TOUCHED = {
+    "climbing path": (record(b"f", b"../escape") + content(b"3") + END, ["a"]),
+    "absolute path": (record(b"f", b"/escape") + content(b"3") + END, None),
+    "unknown folder": (record(b"f", b"a/b") + content(b"3") + END, ["a"]),
+    "parent": (record(b"f", b"..") + content(b"3") + END, None),
+    "size bomb": (record(b"f", b"new") + record(b"f", size=2**20), None),
+    "NUL in a link": (record(b"f", b"new") + content(b"a\0", b"l") + END, None),
+    "well formed": (record(b"f", b"new") + content(b"3") + END, ["a", "new"]),
+}
+
+
+@pytest.mark.parametrize("attack", TOUCHED)
+async def test_a_forged_list_of_touched_paths_adds_nothing_outside_the_tree(
+    box, monkeypatch, attack
+):
+    reply, files = TOUCHED[attack]
+    asked = "while b'touched' not in os.read(0, 9999): pass"
+    impersonate(box, listing(), f"{asked}\nsend({reply!r})\ntime.sleep(600)")
+    await box.save()
+    monkeypatch.setattr(looking, "SandboxError", KeyError)  # or it would just start afresh
+    if files:
+        assert (await box.save(afresh=False)).files == files
+    else:
+        with pytest.raises(conversation.Forged):
+            await box.save(afresh=False)
 
 
 async def test_a_well_formed_reply_is_believed(box):
