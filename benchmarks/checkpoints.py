@@ -19,7 +19,7 @@ from claude_agent_sdk import ClaudeAgentOptions, ResultMessage
 from benchmarks.setting import clean_state
 from benchmarks.start import measure, report
 from orchestrator import Sandbox, SandboxConfig
-from orchestrator.sandbox.saver import Saver
+from orchestrator.run.saver import Saver
 from orchestrator.testing import ScriptedModel, ToolUse
 
 CALLS, FILES, FOLDERS = 50, 2000, 100

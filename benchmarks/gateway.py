@@ -20,9 +20,9 @@ from anyio.abc import SocketAttribute, SocketStream
 
 from benchmarks.setting import clean_state
 from orchestrator.config import SandboxConfig
-from orchestrator.egress.gateway import Gateway
 from orchestrator.errors import Status
-from orchestrator.policy.principal import Principal
+from orchestrator.gateway.server import Gateway
+from orchestrator.principal import Principal
 from orchestrator.records.runs import RunStore
 from orchestrator.testing import ScriptedModel
 

@@ -12,10 +12,10 @@ import time
 from benchmarks.setting import clean_state
 from orchestrator.config import SandboxConfig
 from orchestrator.errors import Status
+from orchestrator.guard.policy.redaction import Redactor
 from orchestrator.policy.policy import Policy
-from orchestrator.policy.principal import Principal
-from orchestrator.policy.redaction import Redactor
 from orchestrator.policy.verdict import ToolCall
+from orchestrator.principal import Principal
 from orchestrator.records.runs import RunStore
 
 COMMAND = ToolCall("Bash", {"command": "python -m pytest -q tests/test_parser.py -k unicode"})

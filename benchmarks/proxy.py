@@ -20,12 +20,13 @@ from orchestrator.backends.base import Launch
 from orchestrator.backends.docker.container import launch
 from orchestrator.config import SandboxConfig
 from orchestrator.config.base import GIB, MIB
-from orchestrator.egress.proxy import Proxy, prepare
 from orchestrator.errors import Status
-from orchestrator.policy.principal import Principal
+from orchestrator.layout import PROXY_PORT, PYTHON
+from orchestrator.principal import Principal
+from orchestrator.proxy.proxy import Proxy
+from orchestrator.proxy.setup import prepare
 from orchestrator.records.runs import RunStore
 from orchestrator.wire.guest import BOOT_COMMAND, Guest
-from orchestrator.wire.layout import PROXY_PORT, PYTHON
 from tests.proxy.server import serving
 
 BLOCK = os.urandom(MIB)

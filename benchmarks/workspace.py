@@ -21,7 +21,7 @@ from pathlib import Path
 from benchmarks.setting import clean_state
 from orchestrator import Sandbox, SandboxConfig
 from orchestrator.backends.docker import engine
-from orchestrator.workspace import store
+from orchestrator.store import store
 
 FILE_SIZE = 10_000
 

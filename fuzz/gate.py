@@ -10,12 +10,12 @@ from types import SimpleNamespace
 
 from orchestrator.agent.gate import Gate
 from orchestrator.agent.messages import Refused
-from orchestrator.agent.permissions import Permissions
 from orchestrator.config.policy import PolicySettings
+from orchestrator.guard.gate.permissions import Permissions
+from orchestrator.guard.policy.redaction import Redactor
+from orchestrator.guard.strict_json import parse_object
 from orchestrator.policy.policy import Policy
-from orchestrator.policy.principal import Principal
-from orchestrator.policy.redaction import Redactor
-from orchestrator.wire.strict_json import parse_object
+from orchestrator.principal import Principal
 
 ALLOWED = {"id": "open"}
 HOOKS = {"PreToolUse": [{"hookCallbackIds": ["hook_0"]}]}

@@ -14,13 +14,13 @@ from urllib.parse import unquote, urlsplit
 from orchestrator.config.gateway import GatewaySettings
 from orchestrator.config.hosts import address_of, canonical_host
 from orchestrator.config.workspace import WorkspaceSettings
-from orchestrator.egress.gateway.refusal import Refusal
-from orchestrator.egress.gateway.screen import screen
-from orchestrator.egress.proxy import hello, paths, request
 from orchestrator.errors import OrchestratorError
+from orchestrator.gateway.refusal import Refusal
+from orchestrator.guard.model.screen import screen
+from orchestrator.guard.network import hello, paths, request
+from orchestrator.guard.strict_json import parse_object
 from orchestrator.wire import frames as framing
-from orchestrator.wire.strict_json import parse_object
-from orchestrator.workspace.scanner import SLACK, Asked, Scanner
+from orchestrator.workspace.outbound.scanner import SLACK, Asked, Scanner
 
 _GATEWAY, _WORKSPACE = GatewaySettings(), WorkspaceSettings(max_files=10, max_size=1000)
 

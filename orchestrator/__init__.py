@@ -13,32 +13,32 @@ if TYPE_CHECKING:
     from orchestrator.errors import Status as Status
     from orchestrator.fleet.batch import run_batch as run_batch
     from orchestrator.fleet.pool import SandboxPool as SandboxPool
-    from orchestrator.policy.principal import Principal as Principal
-    from orchestrator.sandbox.entry import ClaudeSDKClient as ClaudeSDKClient
-    from orchestrator.sandbox.entry import query as query
-    from orchestrator.sandbox.entry import spawn_claude_code_process as spawn_claude_code_process
-    from orchestrator.sandbox.sandbox import ExecResult as ExecResult
-    from orchestrator.sandbox.sandbox import Sandbox as Sandbox
+    from orchestrator.principal import Principal as Principal
+    from orchestrator.run.entry import ClaudeSDKClient as ClaudeSDKClient
+    from orchestrator.run.entry import query as query
+    from orchestrator.run.entry import spawn_claude_code_process as spawn_claude_code_process
+    from orchestrator.run.sandbox import ExecResult as ExecResult
+    from orchestrator.run.sandbox import Sandbox as Sandbox
     from orchestrator.workspace.changes import Changes as Changes
 
 # Loaded on first use: the SDK takes a second to import, and the command must not wait for it.
 _MODULES = {
     "Changes": "workspace.changes",
-    "ClaudeSDKClient": "sandbox.entry",
+    "ClaudeSDKClient": "run.entry",
     "ConfigError": "errors",
-    "ExecResult": "sandbox.sandbox",
+    "ExecResult": "run.sandbox",
     "LimitError": "errors",
     "OrchestratorError": "errors",
-    "Principal": "policy.principal",
-    "Sandbox": "sandbox.sandbox",
+    "Principal": "principal",
+    "Sandbox": "run.sandbox",
     "SandboxConfig": "config",
     "SandboxError": "errors",
     "SandboxPool": "fleet.pool",
     "SandboxWarning": "agent.variables",
     "Status": "errors",
-    "query": "sandbox.entry",
+    "query": "run.entry",
     "run_batch": "fleet.batch",
-    "spawn_claude_code_process": "sandbox.entry",
+    "spawn_claude_code_process": "run.entry",
 }
 __all__ = list(_MODULES)
 

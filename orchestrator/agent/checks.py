@@ -7,15 +7,15 @@ not answered, and the call does not run.
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
 
-from orchestrator.agent import hooks
-from orchestrator.agent.approvals import Approvals
-from orchestrator.agent.hooks import Answer, Hook
 from orchestrator.agent.messages import Json, Refused, name, table
-from orchestrator.agent.permissions import EXIT_PLAN_MODE, Permissions
+from orchestrator.guard.gate import hooks
+from orchestrator.guard.gate.approvals import Approvals
+from orchestrator.guard.gate.hooks import Answer, Hook
+from orchestrator.guard.gate.permissions import EXIT_PLAN_MODE, Permissions
+from orchestrator.layout import WORKSPACE
 from orchestrator.policy.policy import Policy
 from orchestrator.policy.verdict import ToolCall, Verdict
 from orchestrator.records.audit import AuditTrail
-from orchestrator.wire.layout import WORKSPACE
 
 Ask = Callable[[Json], Awaitable[Json]]
 """Puts a request to the SDK. Raises Refused if the program's callback fails."""

@@ -12,11 +12,11 @@ from pathlib import Path
 from orchestrator.agent import mcp_servers, settings, variables
 from orchestrator.agent.messages import Json, table
 from orchestrator.agent.paths import Paths
-from orchestrator.agent.permissions import Permissions, parse_rules
 from orchestrator.agent.requests import Requests
 from orchestrator.config import SandboxConfig
 from orchestrator.errors import ConfigError
-from orchestrator.wire.layout import CLAUDE, HOME, WORKSPACE
+from orchestrator.guard.gate.permissions import Permissions, parse_rules
+from orchestrator.layout import CLAUDE, HOME, WORKSPACE
 
 _PATH_FLAGS = {"--add-dir": "add_dirs", "--plugin-dir": "plugins", "--plugin-dir-no-mcp": "plugins"}
 _TEXT_FILE_FLAGS = ("--system-prompt-file", "--append-system-prompt-file")

@@ -8,13 +8,13 @@ in `approvals`, and what the program answers is redacted before it goes back in.
 from collections.abc import Callable
 from typing import Any
 
-from orchestrator.agent import hooks
 from orchestrator.agent.checks import POLICY_HOOK, Ask, Checks
-from orchestrator.agent.hooks import Hook
 from orchestrator.agent.messages import Json, Refused, name, table
-from orchestrator.agent.permissions import EXIT_PLAN_MODE, READ_RESOURCE, HostCall, Permissions
+from orchestrator.guard.gate import hooks
+from orchestrator.guard.gate.hooks import Hook
+from orchestrator.guard.gate.permissions import EXIT_PLAN_MODE, READ_RESOURCE, HostCall, Permissions
+from orchestrator.guard.policy.redaction import Redactor
 from orchestrator.policy.policy import Policy
-from orchestrator.policy.redaction import Redactor
 from orchestrator.policy.verdict import ToolCall, Verdict
 from orchestrator.records.audit import AuditTrail
 

@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 
 from orchestrator.errors import ConfigError
-from orchestrator.wire.layout import HOME, WORKSPACE
+from orchestrator.layout import HOME, WORKSPACE
 
 _MAX_FILE_BYTES = 2**23  # a prompt or settings file; more than a context window holds
 

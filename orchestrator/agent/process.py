@@ -13,9 +13,9 @@ from orchestrator.agent import api_errors
 from orchestrator.agent.messages import Json
 from orchestrator.agent.outbox import Watched
 from orchestrator.errors import LimitError, OrchestratorError
-from orchestrator.wire.memory import Hold
+from orchestrator.guard.strict_json import parse_object, size, weight
+from orchestrator.wire.memory import Allocation
 from orchestrator.wire.process import Process
-from orchestrator.wire.strict_json import parse_object, size, weight
 
 log = logging.getLogger(__name__)
 
@@ -68,7 +68,7 @@ class AgentProcess:
         """Each message with its weight in memory, until the output ends."""
         line = bytearray()
         with suppress(*STREAM_ENDED), ExitStack() as ending:
-            hold = ending.enter_context(Hold(self.process.memory))
+            hold = ending.enter_context(Allocation(self.process.memory))
             ending.callback(line.clear)  # or an error's traceback would keep it
             async for data in self.process.stdio:
                 for number, piece in enumerate(data.split(b"\n")):
@@ -113,9 +113,9 @@ class AgentProcess:
             except Exception:
                 log.debug("The stderr callback raised.", exc_info=True)
 
-    async def _parse(self, line: bytearray, lines_hold: Hold) -> tuple[Json, int]:
+    async def _parse(self, line: bytearray, lines_hold: Allocation) -> tuple[Json, int]:
         """The message counts against the sandbox, in place of its line, while anyone keeps it."""
-        message, hold, heft = Watched(), Hold(self.process.memory), weight(line)
+        message, hold, heft = Watched(), Allocation(self.process.memory), weight(line)
         weakref.finalize(message, hold.shrink, 0)
         await hold.resize(heft)
         try:

@@ -9,7 +9,7 @@ from orchestrator.agent import mcp_servers, settings
 from orchestrator.agent.messages import Json, table
 from orchestrator.agent.paths import Paths
 from orchestrator.errors import ConfigError
-from orchestrator.wire.layout import WORKSPACE
+from orchestrator.layout import WORKSPACE
 
 
 @dataclass(frozen=True)

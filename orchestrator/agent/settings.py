@@ -7,8 +7,8 @@ from pathlib import Path
 from orchestrator.agent import variables
 from orchestrator.agent.messages import Json, table
 from orchestrator.agent.paths import Paths
-from orchestrator.agent.permissions import BEHAVIOURS
 from orchestrator.errors import ConfigError
+from orchestrator.guard.gate.permissions import BEHAVIOURS
 
 # The check would call Anthropic's site directly. The proxy's allowlist stands in its place.
 DEFAULTS = {"skipWebFetchPreflight": True}

@@ -19,8 +19,8 @@ from pathlib import Path
 
 from orchestrator.config.limits import Limits
 from orchestrator.errors import LimitError, OrchestratorError, SandboxError
+from orchestrator.layout import HOME, WORKSPACE
 from orchestrator.wire.guest import Guest
-from orchestrator.wire.layout import HOME, WORKSPACE
 from orchestrator.wire.process import NoRoom
 
 _FOLDER = "side-files.1"

@@ -18,8 +18,8 @@ from typing import IO
 
 from orchestrator.agent.messages import Json, table
 from orchestrator.errors import ConfigError, LimitError, SandboxError
-from orchestrator.wire.layout import HOME, WORKSPACE
-from orchestrator.workspace.store import sync
+from orchestrator.layout import HOME, WORKSPACE
+from orchestrator.store.store import sync
 
 VERSION = 1
 FILE = "transcript.jsonl"

@@ -75,7 +75,7 @@ def main() -> None:
 
     show_log()
     if _apply_is_pending():
-        from orchestrator.workspace.recovery import recover
+        from orchestrator.workspace.delivery.recovery import recover
 
         recover()
 

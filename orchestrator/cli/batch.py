@@ -15,7 +15,7 @@ from orchestrator.text import one_line
 if TYPE_CHECKING:
     from orchestrator.config import SandboxConfig
     from orchestrator.fleet.results import TaskResult
-    from orchestrator.policy.principal import Principal
+    from orchestrator.principal import Principal
 
 
 @click.command()
@@ -58,7 +58,7 @@ def batch(
         output.note(f'Tasks with no "workspace" get none of your files: {empty} here.', "yellow")
 
     from orchestrator.fleet.batch import run_batch
-    from orchestrator.sandbox.task import unattended
+    from orchestrator.run.task import unattended
 
     results = results or str(Path(file).with_suffix(".results.jsonl"))
     statuses, cost = Counter[Status](), 0.0

@@ -11,8 +11,8 @@ from orchestrator.agent.session import Session
 from orchestrator.cli import output
 from orchestrator.cli.loop import read_stdin, write
 from orchestrator.errors import ConfigError, OrchestratorError
-from orchestrator.sandbox.live import LiveRun
-from orchestrator.sandbox.opening import Plan, open_run
+from orchestrator.run.live import LiveRun
+from orchestrator.run.opening import Plan, open_run
 
 # An SDK hands over its whole environment. These are what it adds to say how the binary should act.
 _SDK_VARIABLES = (

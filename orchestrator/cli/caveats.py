@@ -7,12 +7,11 @@ from pathlib import Path
 from orchestrator.errors import Status
 from orchestrator.records.runs import RunRecord, RunStore
 from orchestrator.records.wording import count
-from orchestrator.text import one_line
-from orchestrator.workspace import attributes
+from orchestrator.store.saves import Save
+from orchestrator.text import one_line, some
 from orchestrator.workspace.changes import Changes
-from orchestrator.workspace.listing import some
-from orchestrator.workspace.repository import Repository
-from orchestrator.workspace.saves import Save
+from orchestrator.workspace.checkout.repository import Repository
+from orchestrator.workspace.delivery import attributes
 
 _RECENT = 50
 

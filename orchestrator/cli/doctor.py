@@ -14,7 +14,7 @@ from orchestrator.text import one_line
 
 if TYPE_CHECKING:
     from orchestrator.config import SandboxConfig
-    from orchestrator.sandbox.doctor import Check
+    from orchestrator.run.doctor import Check
 
 _COLOURS = {"pass": "green", "fail": "red", "skip": "yellow"}
 
@@ -27,7 +27,7 @@ def doctor(config: SandboxConfig, as_json: bool) -> None:
     from dataclasses import asdict
 
     from orchestrator.cli.loop import until_interrupted
-    from orchestrator.sandbox.doctor import examine
+    from orchestrator.run.doctor import examine
 
     checks: list[Check] = []
 

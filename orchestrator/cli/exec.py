@@ -17,7 +17,7 @@ from orchestrator.cli.options import (
 
 if TYPE_CHECKING:
     from orchestrator.config import SandboxConfig
-    from orchestrator.policy.principal import Principal
+    from orchestrator.principal import Principal
 
 
 @click.command("exec", context_settings={"allow_interspersed_args": False})
@@ -38,7 +38,7 @@ def exec_(
     from orchestrator.cli import advice, output
     from orchestrator.cli.attend import Attendant
     from orchestrator.cli.loop import until_interrupted
-    from orchestrator.sandbox.opening import Plan, open_run, workspace_folder
+    from orchestrator.run.opening import Plan, open_run, workspace_folder
 
     async def work() -> int:
         attendant = Attendant(config.limits.output, capture=as_json)

@@ -96,7 +96,7 @@ def with_principal(command: Command) -> Command:
     @click.option("--tenant", envvar="ORCHESTRATOR_TENANT", help="The user's organisation.")
     @functools.wraps(command)
     def wrapper(user: str | None, tenant: str | None, **arguments: Any) -> None:
-        from orchestrator.policy.principal import Principal
+        from orchestrator.principal import Principal
 
         command(principal=Principal.local(user=user, tenant=tenant), **arguments)
 

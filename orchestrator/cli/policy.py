@@ -16,8 +16,8 @@ from orchestrator.text import one_line
 
 if TYPE_CHECKING:
     from orchestrator.config import SandboxConfig
-    from orchestrator.policy.principal import Principal
     from orchestrator.policy.verdict import ToolCall, Verdict
+    from orchestrator.principal import Principal
 
 
 @click.group()
@@ -58,7 +58,7 @@ def check(
     """
     import asyncio
 
-    from orchestrator.policy.rules import Rules
+    from orchestrator.guard.policy.rules import Rules
 
     principal = principal.model_copy(update={"attributes": _pairs(attributes)})
     call = _call(tool, _object(whole) | _pairs(arguments))
@@ -120,7 +120,7 @@ def _pairs(items: tuple[str, ...]) -> dict[str, Any]:
 
 
 def _object(text: str | None) -> dict[str, Any]:
-    from orchestrator.wire.strict_json import parse_object
+    from orchestrator.guard.strict_json import parse_object
 
     try:
         return parse_object(text.encode()) if text else {}

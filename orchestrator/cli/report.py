@@ -35,12 +35,12 @@ def report(config: SandboxConfig, run: str, file: Path | None) -> None:
     """
     record = None
     if "." in run or "/" in run:
-        from orchestrator.records.report.batch import batch_report
+        from orchestrator.report.batch import batch_report
 
         page, usual = batch_report(Path(run)), Path(f"{run.removesuffix('.jsonl')}.html")
     else:
-        from orchestrator.records.report.run import run_report
         from orchestrator.records.runs import RunStore
+        from orchestrator.report.run import run_report
 
         record = RunStore(config.records).find(run)
         page, usual = run_report(record), record.folder / "report.html"

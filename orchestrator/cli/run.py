@@ -23,9 +23,9 @@ from orchestrator.text import one_line
 
 if TYPE_CHECKING:
     from orchestrator.config import SandboxConfig
-    from orchestrator.policy.principal import Principal
-    from orchestrator.sandbox.opening import Plan
-    from orchestrator.sandbox.task import Outcome
+    from orchestrator.principal import Principal
+    from orchestrator.run.opening import Plan
+    from orchestrator.run.task import Outcome
 
 
 def _task_options(command: Command) -> Command:
@@ -66,7 +66,7 @@ def _task_options(command: Command) -> Command:
 @with_principal
 def run(config: SandboxConfig, principal: Principal, workspace: str | None, **task: Any) -> None:
     """Run one task in a sandbox. With - as PROMPT, read it from stdin."""
-    from orchestrator.sandbox.opening import Plan, workspace_folder
+    from orchestrator.run.opening import Plan, workspace_folder
 
     _perform(lambda: Plan(config, workspace_folder(workspace), principal), **task)
 
@@ -79,7 +79,7 @@ def run(config: SandboxConfig, principal: Principal, workspace: str | None, **ta
 @with_include
 def resume(config: SandboxConfig, run: str, **task: Any) -> None:
     """Carry on a run's files and conversation in a new sandbox."""
-    from orchestrator.sandbox.opening import Plan
+    from orchestrator.run.opening import Plan
 
     if click.get_current_context().params["include"]:
         output.note("A resumed run has its own files, so --include copies none in.", "yellow")
@@ -101,9 +101,9 @@ def _perform(
 
     from orchestrator.cli.loop import blocking, until_interrupted
     from orchestrator.cli.progress import Progress
-    from orchestrator.egress import gateway
-    from orchestrator.sandbox.opening import open_run
-    from orchestrator.sandbox.task import Outcome, perform, unattended
+    from orchestrator.gateway import upstream
+    from orchestrator.run.opening import open_run
+    from orchestrator.run.task import Outcome, perform, unattended
 
     outcome, progress = Outcome(None, Status.INTERRUPTED), Progress()
     had_workspace, stdin_settled = False, "-" in (prompt, *attachments)
@@ -113,7 +113,7 @@ def _perform(
 
     async def work(plan: Plan, text: str) -> None:
         nonlocal had_workspace, stdin_settled
-        await gateway.prepare(plan.config.gateway)  # a missing key should not wait for an image
+        await upstream.prepare(plan.config.gateway)  # a missing key should not wait for an image
         importing = blocking(lambda: unattended(**agent))  # the SDK, while the container starts
         live = await open_run(plan)
         try:

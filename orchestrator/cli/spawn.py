@@ -16,7 +16,7 @@ from orchestrator.cli.options import (
 
 if TYPE_CHECKING:
     from orchestrator.config import SandboxConfig
-    from orchestrator.policy.principal import Principal
+    from orchestrator.principal import Principal
 
 
 @click.command()
@@ -42,7 +42,7 @@ def spawn(
     """Act as the claude process for the TypeScript SDK. Its ARGUMENTS go behind --."""
     from orchestrator.cli.bridge import bridge
     from orchestrator.cli.loop import until_interrupted
-    from orchestrator.sandbox.opening import Plan, workspace_folder
+    from orchestrator.run.opening import Plan, workspace_folder
 
     plan = Plan(config, workspace_folder(workspace), principal, drop_in=True)
     sys.exit(until_interrupted(bridge(plan, arguments, names)))

@@ -12,16 +12,16 @@ from claude_agent_sdk import ClaudeAgentOptions
 
 from orchestrator.agent.options import command_for
 from orchestrator.config import SandboxConfig
-from orchestrator.egress import gateway
 from orchestrator.errors import ConfigError, Status
 from orchestrator.fleet import tasks as task_list
 from orchestrator.fleet.results import ResultsFile, TaskResult
 from orchestrator.fleet.tasks import Task
-from orchestrator.policy.principal import Principal
-from orchestrator.sandbox import runloop
-from orchestrator.sandbox.live import LiveRun, status_of
-from orchestrator.sandbox.opening import Plan, open_run, workspace_folder
-from orchestrator.sandbox.task import Outcome, perform, unattended
+from orchestrator.gateway import upstream
+from orchestrator.principal import Principal
+from orchestrator.run import runloop
+from orchestrator.run.live import LiveRun, status_of
+from orchestrator.run.opening import Plan, open_run, workspace_folder
+from orchestrator.run.task import Outcome, perform, unattended
 
 _ATTEMPTS = 3
 
@@ -49,7 +49,7 @@ async def run_batch(
         raise ConfigError(f"jobs must be at least 1, not {jobs}.")
     config, options = config or SandboxConfig.load(), options or unattended()
     if not options.env.keys() & {"ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN"}:
-        await runloop.call(gateway.prepare(config.gateway))  # one error, not one for each task
+        await runloop.call(upstream.prepare(config.gateway))  # one error, not one for each task
     with ResultsFile(Path(results) if results else None) as file:
         if budget_usd is not None:
             config = config.changed(

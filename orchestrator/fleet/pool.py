@@ -13,15 +13,15 @@ from claude_agent_sdk import ClaudeAgentOptions
 from orchestrator.agent.options import command_for
 from orchestrator.backends.teardown import to_its_end
 from orchestrator.config import SandboxConfig
-from orchestrator.egress import gateway
 from orchestrator.errors import ConfigError, OrchestratorError
-from orchestrator.policy.principal import Principal
+from orchestrator.gateway import upstream
+from orchestrator.principal import Principal
 from orchestrator.records.runs import RunStore
-from orchestrator.sandbox import runloop
-from orchestrator.sandbox.cell import Cell
-from orchestrator.sandbox.opening import workspace_folder
-from orchestrator.sandbox.sandbox import Sandbox, in_cell
-from orchestrator.workspace.source import Source
+from orchestrator.run import runloop
+from orchestrator.run.cell import Cell
+from orchestrator.run.opening import workspace_folder
+from orchestrator.run.sandbox import Sandbox, in_cell
+from orchestrator.workspace.inbound.source import Source
 
 log = logging.getLogger(__name__)
 
@@ -78,7 +78,7 @@ class SandboxPool:
         # What a process does only once, so that the first run need not: migrations, TLS roots.
         await asyncio.to_thread(RunStore, self._config.records)
         with suppress(ConfigError):  # a client's options may yet bring the key
-            await gateway.prepare(self._config.gateway)
+            await upstream.prepare(self._config.gateway)
         self._process = os.getpid()
         self._keepers = [asyncio.create_task(self._keep_one()) for _ in range(self._size)]
         return self

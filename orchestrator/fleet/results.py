@@ -12,7 +12,7 @@ from typing import Self
 from orchestrator.errors import ConfigError, SandboxError, Status
 from orchestrator.fleet.tasks import Task
 from orchestrator.records import batches
-from orchestrator.sandbox.task import Outcome
+from orchestrator.run.task import Outcome
 
 log = logging.getLogger(__name__)
 

@@ -11,8 +11,8 @@ from pydantic import ConfigDict, StringConstraints, ValidationError, field_valid
 from orchestrator.config.base import MIB, Section
 from orchestrator.config.sources import explain
 from orchestrator.errors import ConfigError
-from orchestrator.policy.principal import Principal
-from orchestrator.wire.strict_json import parse_object
+from orchestrator.guard.strict_json import parse_object
+from orchestrator.principal import Principal
 
 MAX_FILE_BYTES = 256 * MIB  # 100,000 tasks with a page of prompt each
 _ERRORS_SHOWN = 20

@@ -1,6 +1,6 @@
 """Tries, from inside, what a sandbox must not be able to do, and prints what happened as JSON.
 
-It only observes; `orchestrator.sandbox.doctor` judges. Every attempt is bounded and harmless when
+It only observes; `orchestrator.run.doctor` judges. Every attempt is bounded and harmless when
 it succeeds, and the one address that it dials is 127.0.0.1, on a port that doctor listens on.
 """
 

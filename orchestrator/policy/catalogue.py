@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterator, Mapping
 
 from orchestrator.config.policy import PolicySettings
 from orchestrator.config.spelling import fold, is_slip, nearest
-from orchestrator.policy.scope import covers
+from orchestrator.guard.policy.scope import covers
 
 Tools = Mapping[str, Collection[str]]
 """One server's tools, as mcp__SERVER__TOOL, each with the arguments that its schema names."""

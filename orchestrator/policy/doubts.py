@@ -11,13 +11,13 @@ from fnmatch import fnmatchcase
 from orchestrator.config.policy import Decision, PolicySettings, PrincipalPattern, Rule
 from orchestrator.config.spelling import choices, fold, glob_for_regex, is_slip, items, nearest
 from orchestrator.config.tools import ARGUMENTS, REMOVED, SUBJECTS, TOOLS, Entry
-from orchestrator.policy import shell
-from orchestrator.policy.arguments import PATH_ARGUMENTS
-from orchestrator.policy.conditions import readings
-from orchestrator.policy.principal import Principal
-from orchestrator.policy.scope import argument_meant, is_for
+from orchestrator.guard.policy import shell
+from orchestrator.guard.policy.arguments import PATH_ARGUMENTS
+from orchestrator.guard.policy.conditions import readings
+from orchestrator.guard.policy.scope import argument_meant, is_for
+from orchestrator.layout import HOME, WORKSPACE
 from orchestrator.policy.verdict import STRICTEST_FIRST
-from orchestrator.wire.layout import HOME, WORKSPACE
+from orchestrator.principal import Principal
 
 _HOST_PATH = re.compile(rf"(?!/?{HOME}\b)(?:/+(?:Users|home)/[^*/]|/*[A-Za-z]:[\\/]|/+mnt/[a-z]/)")
 _COMMAND_LIST = re.compile(r"(?<=\*)\s*,\s*(?=\w)")

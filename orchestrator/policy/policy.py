@@ -8,11 +8,11 @@ import logging
 
 from orchestrator.config.policy import PolicySettings
 from orchestrator.config.spelling import warn
+from orchestrator.guard.policy.rules import Rules
 from orchestrator.policy import catalogue
 from orchestrator.policy.doubts import doubts
-from orchestrator.policy.principal import Principal
-from orchestrator.policy.rules import Rules
 from orchestrator.policy.verdict import ToolCall, Verdict
+from orchestrator.principal import Principal
 
 log = logging.getLogger(__name__)
 

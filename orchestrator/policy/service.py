@@ -17,10 +17,10 @@ from orchestrator import tls
 from orchestrator.config.base import KIB
 from orchestrator.config.policy import PolicySettings, ServiceAuth
 from orchestrator.errors import ConfigError
-from orchestrator.policy.principal import Principal
-from orchestrator.policy.redaction import MARK
+from orchestrator.guard.policy.redaction import MARK
+from orchestrator.guard.strict_json import parse_object
 from orchestrator.policy.verdict import STRICTEST_FIRST, ToolCall, Verdict
-from orchestrator.wire.strict_json import parse_object
+from orchestrator.principal import Principal
 
 MAX_ANSWER_BYTES = 64 * KIB
 MAX_REASON = 2000  # characters; a reason is for a person or the model to read

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from orchestrator.config.policy import Decision
-from orchestrator.wire.layout import WORKSPACE
+from orchestrator.layout import WORKSPACE
 
 STRICTEST_FIRST: tuple[Decision, ...] = ("deny", "ask", "allow")
 

@@ -17,8 +17,8 @@ from pathlib import Path
 from typing import Any, Literal
 
 from orchestrator.errors import LimitError, SandboxError, Status
-from orchestrator.policy.principal import Principal
-from orchestrator.policy.redaction import Redactor
+from orchestrator.guard.policy.redaction import Redactor
+from orchestrator.principal import Principal
 from orchestrator.records import chain
 from orchestrator.records.excerpt import ROOM, Excerpt
 from orchestrator.records.keys import signing_key

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from orchestrator.config.paths import home
 from orchestrator.errors import SandboxError
-from orchestrator.workspace import store, versioned
+from orchestrator.store import store, versioned
 
 
 def remember(results: Path, batch: str, lines: int) -> None:

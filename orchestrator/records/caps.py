@@ -8,7 +8,7 @@ from decimal import Decimal
 from functools import cached_property
 
 from orchestrator.config.budget import Budget
-from orchestrator.policy.principal import Principal
+from orchestrator.principal import Principal
 
 MICRO = 1_000_000
 

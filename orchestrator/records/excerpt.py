@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from orchestrator.policy.redaction import Redactor
+from orchestrator.guard.policy.redaction import Redactor
 
 ROOM = 32_768  # characters for one field of an event
 _ITEM_COST = 16  # so that a flood of empty values runs out of room too

@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from orchestrator.errors import SandboxError, Status
-from orchestrator.policy.principal import Principal
+from orchestrator.principal import Principal
 from orchestrator.records.audit import Event
 from orchestrator.records.soundness import examine
 from orchestrator.records.verify import read_events
-from orchestrator.workspace.saves import Save
+from orchestrator.store.saves import Save
 
 _OUTCOME = ("status", "error", "cost_usd", "changed_files", "patch_sha256")
 _NOTHING: Event = {"data": {}}

@@ -9,12 +9,12 @@ import sqlalchemy as sa
 
 from orchestrator.config.base import MIB
 from orchestrator.errors import SandboxError, Status
-from orchestrator.policy.principal import Principal
+from orchestrator.principal import Principal
 from orchestrator.records.audit import AuditTrail
 from orchestrator.records.database import writing
 from orchestrator.records.schema import runs, sessions
 from orchestrator.records.soundness import fingerprint
-from orchestrator.workspace.saves import Save
+from orchestrator.store.saves import Save
 
 TEXT_ROOM = 2 * MIB  # a stored prompt or result keeps half of this many characters
 _SESSION_ROOM = 256  # the container names its sessions, and an index entry has a size limit

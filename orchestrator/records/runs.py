@@ -22,8 +22,8 @@ from orchestrator.config.paths import runs_folder
 from orchestrator.config.policy import PolicySettings
 from orchestrator.config.records import RecordsSettings
 from orchestrator.errors import ConfigError, OrchestratorError, SandboxError, Status
-from orchestrator.policy.principal import Principal
-from orchestrator.policy.redaction import Redactor
+from orchestrator.guard.policy.redaction import Redactor
+from orchestrator.principal import Principal
 from orchestrator.records import soundness, telemetry
 from orchestrator.records.audit import AuditTrail, Event, has_writer
 from orchestrator.records.caps import removal_of
@@ -42,11 +42,11 @@ from orchestrator.records.spending import Spending, note_of
 from orchestrator.records.verify import read_events
 from orchestrator.records.witness import locked
 from orchestrator.records.wording import summarise
+from orchestrator.store.claims import require_content
+from orchestrator.store.saves import Save
+from orchestrator.store.store import sweep
 from orchestrator.text import one_line
 from orchestrator.workspace.changes import Changes
-from orchestrator.workspace.claims import require_content
-from orchestrator.workspace.saves import Save
-from orchestrator.workspace.store import sweep
 
 __all__ = ["Run", "RunRecord", "RunStore"]
 

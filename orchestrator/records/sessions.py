@@ -8,7 +8,7 @@ import sqlalchemy as sa
 from orchestrator.config.paths import runs_folder
 from orchestrator.config.records import RecordsSettings
 from orchestrator.errors import SandboxError
-from orchestrator.policy.principal import Principal
+from orchestrator.principal import Principal
 from orchestrator.records.database import is_ours, open_database, transaction, writing
 from orchestrator.records.schema import runs, sessions
 

@@ -14,8 +14,8 @@ from orchestrator.records import chain
 from orchestrator.records.audit import has_writer
 from orchestrator.records.keys import known_keys, was_used
 from orchestrator.records.verify import Finding, read_events, signed_head, verify
+from orchestrator.store.saves import Save
 from orchestrator.workspace.changes import Changes
-from orchestrator.workspace.saves import Save
 
 log = logging.getLogger(__name__)
 

@@ -9,11 +9,11 @@ Those that start an agent, or read and edit past conversations, are the sandbox'
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:  # mypy keeps the first meaning of a name, and Python the last
-    from orchestrator.sandbox.entry import ClaudeSDKClient as ClaudeSDKClient, query as query
+    from orchestrator.run.entry import ClaudeSDKClient as ClaudeSDKClient, query as query
     from orchestrator.sdk.sessions import *
 
 from claude_agent_sdk import *
 from claude_agent_sdk import __all__ as __all__
 
-from orchestrator.sandbox.entry import ClaudeSDKClient as ClaudeSDKClient, query as query
+from orchestrator.run.entry import ClaudeSDKClient as ClaudeSDKClient, query as query
 from orchestrator.sdk.sessions import *

@@ -33,7 +33,7 @@ from orchestrator.agent.messages import Json
 from orchestrator.agent.transcripts import Conversation
 from orchestrator.config import SandboxConfig
 from orchestrator.errors import ConfigError, OrchestratorError
-from orchestrator.policy.principal import Principal
+from orchestrator.principal import Principal
 from orchestrator.records.audit import has_writer
 from orchestrator.records.sessions import Held, SessionIndex
 

@@ -17,7 +17,7 @@ from orchestrator.testing.script import Step
 
 if TYPE_CHECKING:
     from orchestrator.config import SandboxConfig
-    from orchestrator.sandbox.sandbox import Sandbox
+    from orchestrator.run.sandbox import Sandbox
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -57,7 +57,7 @@ def sandbox_config(
 @pytest.fixture
 def sandbox(sandbox_config: SandboxConfig) -> Callable[..., Sandbox]:
     """`async with sandbox(workspace=...) as box`: a Sandbox made from `sandbox_config`."""
-    from orchestrator.sandbox.sandbox import Sandbox
+    from orchestrator.run.sandbox import Sandbox
 
     return functools.partial(Sandbox, sandbox_config)
 

@@ -19,10 +19,10 @@ from anyio.abc import ByteStream
 
 from orchestrator.config.limits import Limits
 from orchestrator.errors import LimitError, OrchestratorError, SandboxError
+from orchestrator.layout import HOME, HOSTNAME, PYTHON, USER, WORKSPACE
 from orchestrator.wire import frames
 from orchestrator.wire.frames import FrameError
-from orchestrator.wire.layout import HOME, HOSTNAME, PYTHON, USER, WORKSPACE
-from orchestrator.wire.memory import Account
+from orchestrator.wire.memory import MemoryShare
 from orchestrator.wire.pipe import Pipe, Stream
 from orchestrator.wire.process import Completed, PipeEnded, Process
 
@@ -65,7 +65,7 @@ class Guest:
             "USER": USER,
         }
         """What every process gets on top of the image's variables: at first, what a login sets."""
-        self.memory = Account(limits)
+        self.memory = MemoryShare(limits)
         self._limits = limits
         self._ready = asyncio.Event()
         self._processes: dict[int, Process] = {}

@@ -1,6 +1,6 @@
 """One budget for the memory that all of a process's sandboxes make it hold, on whichever loop.
 
-Whoever keeps bytes from a sandbox first gets a `Hold` on them, and reads no more while it waits.
+Whoever keeps bytes from a sandbox first gets an `Allocation`, and reads no more while it waits.
 
 - A sandbox has a small allowance of its own, so ordinary messages never wait for anyone.
 - Beyond that, the largest holder may have half of the budget, and all the others together the
@@ -34,7 +34,7 @@ class _Parts(NamedTuple):
 class _Budget:
     def __init__(self) -> None:
         self.lock = threading.RLock()  # a message may be collected while this is taken
-        self.held: Counter[Account] = Counter()
+        self.held: Counter[MemoryShare] = Counter()
         self.next_stop = 0.0
 
 
@@ -42,7 +42,7 @@ _budget = _Budget()
 os.register_at_fork(after_in_child=lambda: _Budget.__init__(_budget))
 
 
-class Account:
+class MemoryShare:
     """What one sandbox holds."""
 
     def __init__(self, limits: Limits) -> None:
@@ -125,10 +125,10 @@ class Account:
             self._loop.call_soon_threadsafe(stop)
 
 
-class Hold:
+class Allocation:
     """Room for one thing, which is given back when the `with` block ends."""
 
-    def __init__(self, account: Account) -> None:
+    def __init__(self, account: MemoryShare) -> None:
         self._account = account
         self._parts = _Parts()
         self._waited = 0.0  # in all, or a hoarder could let room out a drop at a time

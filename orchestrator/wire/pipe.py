@@ -13,7 +13,7 @@ from anyio.abc import ByteStream
 
 from orchestrator.wire import frames
 from orchestrator.wire.frames import FrameError
-from orchestrator.wire.memory import Account, Hold
+from orchestrator.wire.memory import Allocation, MemoryShare
 
 # Data waits while this much is unsent, whatever credit the guest claims to give.
 PAUSE_AT = 2 * frames.WINDOW
@@ -117,7 +117,7 @@ class Pipe:
     """Routes frames to their streams, and all other frames to `on_frame`."""
 
     def __init__(
-        self, carrier: ByteStream, on_frame: Callable[[int, int, bytes], None], memory: Account
+        self, carrier: ByteStream, on_frame: Callable[[int, int, bytes], None], memory: MemoryShare
     ) -> None:
         self.memory = memory
         self.streams: dict[int, Stream] = {}
@@ -127,7 +127,7 @@ class Pipe:
         self._carrier = carrier
         self._on_frame = on_frame
         self._buffered = 0
-        self._hold = Hold(memory)
+        self._hold = Allocation(memory)
         self._unsent = bytearray()
         self._posted = asyncio.Event()
         self._drained = asyncio.Event()

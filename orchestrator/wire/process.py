@@ -10,7 +10,7 @@ import anyio
 
 from orchestrator.errors import LimitError, SandboxError
 from orchestrator.wire import frames
-from orchestrator.wire.memory import Hold
+from orchestrator.wire.memory import Allocation
 from orchestrator.wire.pipe import Pipe, Stream
 
 
@@ -98,7 +98,7 @@ class Process:
                 await self.stdio.send_eof()
 
         async def collect(stream: Stream, output: bytearray) -> None:
-            hold = holds.enter_context(Hold(self.memory))
+            hold = holds.enter_context(Allocation(self.memory))
             async for data in stream:
                 output += data
                 if len(stdout) + len(stderr) > limit:

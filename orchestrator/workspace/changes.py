@@ -13,14 +13,14 @@ from types import MappingProxyType
 from typing import IO, Self
 
 from orchestrator.errors import ConfigError
-from orchestrator.workspace import store
-from orchestrator.workspace.applied import Applied
-from orchestrator.workspace.apply import apply_to_folder
-from orchestrator.workspace.artifacts import artifacts_of, check_copies
-from orchestrator.workspace.branch import commit_to_branch
-from orchestrator.workspace.patch import write_patch
-from orchestrator.workspace.saves import Save
-from orchestrator.workspace.tree import Change
+from orchestrator.store import store
+from orchestrator.store.saves import Save
+from orchestrator.store.tree import Change
+from orchestrator.workspace.delivery.applied import Applied
+from orchestrator.workspace.delivery.apply import apply_to_folder
+from orchestrator.workspace.delivery.branch import commit_to_branch
+from orchestrator.workspace.delivery.patch import write_patch
+from orchestrator.workspace.outbound.artifacts import artifacts_of, check_copies
 
 
 class Changes:

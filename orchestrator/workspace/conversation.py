@@ -18,7 +18,7 @@ import anyio
 from orchestrator.errors import LimitError, SandboxError
 from orchestrator.text import one_line
 from orchestrator.wire.guest import Guest
-from orchestrator.wire.memory import Hold
+from orchestrator.wire.memory import Allocation
 from orchestrator.wire.process import Process
 
 T = TypeVar("T")
@@ -45,7 +45,7 @@ class Conversation(io.RawIOBase):
         self._patience = PATIENCE
         self._kept = 0
         self._unsent = b""
-        self.hold = Hold(process.memory)
+        self.hold = Allocation(process.memory)
         self.abandoned = False
         self.replies = io.BufferedReader(self, 2**18)
 

@@ -4,9 +4,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from orchestrator.agent.approvals import MAX_CALLS, Approvals
-from orchestrator.agent.hooks import Answer, Hook
-from orchestrator.agent.permissions import HostCall, Permissions, parse_rules
+from orchestrator.guard.gate.approvals import MAX_CALLS, Approvals
+from orchestrator.guard.gate.hooks import Answer, Hook
+from orchestrator.guard.gate.permissions import HostCall, Permissions, parse_rules
 
 CALL = HostCall("b.x", "look.up", {"id": "1"})
 HOOKS = [Hook("a", "PreToolUse"), Hook("b", "PreToolUse")]

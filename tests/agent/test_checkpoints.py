@@ -17,9 +17,9 @@ from orchestrator import (
     query,
 )
 from orchestrator.records.runs import RunStore
-from orchestrator.sandbox import saver
+from orchestrator.run import saver
+from orchestrator.store.saves import Save
 from orchestrator.testing import Reply, ToolUse
-from orchestrator.workspace.saves import Save
 from tests.support.agents import ask, bash, bypassing, decision, hook, result_of
 from tests.support.kills import kill
 from tests.workspace.trees import checkout, git

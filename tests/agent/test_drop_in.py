@@ -20,7 +20,7 @@ from orchestrator import (
     spawn_claude_code_process,
 )
 from orchestrator.records.runs import RunStore
-from orchestrator.sandbox import notices, runloop
+from orchestrator.run import notices, runloop
 from orchestrator.testing import ToolUse
 from tests.support.agents import LOOKUP, ask, bash, billing, bypassing, hook, result_of
 

@@ -11,8 +11,8 @@ from orchestrator.agent import messages
 from orchestrator.agent.command import translate
 from orchestrator.agent.gate import Gate
 from orchestrator.agent.relay import Relay
+from orchestrator.guard.policy.redaction import Redactor
 from orchestrator.policy.policy import Policy
-from orchestrator.policy.redaction import Redactor
 from tests.support.agents import LOOKUP, decision
 
 SECRET = "hunter2-hunter2"

@@ -8,10 +8,10 @@ from orchestrator import ConfigError, SandboxConfig
 from orchestrator.config.base import Section, in_units
 from orchestrator.config.hosts import Target
 from orchestrator.config.spelling import warn
-from orchestrator.egress.gateway.refusal import Refusal
-from orchestrator.egress.gateway.screen import screen
-from orchestrator.egress.proxy.access import Access, Grant
-from orchestrator.policy.redaction import MARK, Redactor
+from orchestrator.gateway.refusal import Refusal
+from orchestrator.guard.model.screen import screen
+from orchestrator.guard.network.access import Access, Grant
+from orchestrator.guard.policy.redaction import MARK, Redactor
 
 load = SandboxConfig.load
 

@@ -5,13 +5,13 @@ import json
 import pytest
 
 from orchestrator import Sandbox
-from orchestrator.backends import gvisor
-from orchestrator.backends.docker import container, hardening
+from orchestrator.backends.docker import container
 from orchestrator.backends.docker.address import find
 from orchestrator.backends.docker.engine import describe
 from orchestrator.config.base import GIB, MIB
 from orchestrator.config.limits import Limits
 from orchestrator.errors import Status
+from orchestrator.guard.isolation import gvisor, hardening
 from tests.support.agents import ask
 from tests.support.engines import FLOOD
 

@@ -13,7 +13,7 @@ from orchestrator.backends.docker import gc, image
 from orchestrator.backends.docker.engine import connect
 from orchestrator.backends.ownership import LIFETIME, OWNER, is_gone, why_rubbish
 from orchestrator.config import SandboxConfig
-from orchestrator.workspace import store
+from orchestrator.store import store
 from tests.support.engines import spare_engine
 from tests.workspace.trees import changed, write
 

@@ -5,8 +5,8 @@ import json
 import pytest
 
 from orchestrator.backends import seccomp
-from orchestrator.backends.docker import hardening
 from orchestrator.errors import ConfigError, SandboxError
+from orchestrator.guard.isolation import hardening
 from tests.support.engines import FLOOD
 
 SURVEY = """

@@ -15,7 +15,7 @@ import pytest
 from orchestrator import Sandbox, SandboxConfig
 from orchestrator.backends.docker import base_image, binary, build, image
 from orchestrator.errors import ConfigError, SandboxError
-from orchestrator.wire.layout import CLAUDE, PYTHON
+from orchestrator.layout import CLAUDE, PYTHON
 
 MAKE_WHEEL = """
 import zipfile

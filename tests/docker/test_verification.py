@@ -6,11 +6,12 @@ import pytest
 
 from orchestrator.backends import seccomp
 from orchestrator.backends.base import Launch
-from orchestrator.backends.docker import hardening, image
+from orchestrator.backends.docker import image
 from orchestrator.backends.docker.engine import Engine
-from orchestrator.backends.docker.verification import weaknesses
 from orchestrator.config import SandboxConfig
 from orchestrator.errors import SandboxError
+from orchestrator.guard.isolation import hardening
+from orchestrator.guard.isolation.verification import weaknesses
 
 
 async def judge(engine, changes, warnings=(), info=None, **settings):

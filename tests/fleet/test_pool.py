@@ -7,7 +7,7 @@ import pytest
 
 from orchestrator import ConfigError, LimitError, Principal, Sandbox, SandboxConfig, SandboxPool
 from orchestrator.backends.docker import engine
-from orchestrator.sandbox import runloop
+from orchestrator.run import runloop
 from orchestrator.testing import ToolUse
 from tests.support.agents import LOOKUP, ask, bash, billing, bypassing, hook
 

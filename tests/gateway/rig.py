@@ -12,9 +12,9 @@ from anyio.abc import SocketAttribute
 
 from orchestrator.config import SandboxConfig
 from orchestrator.egress import http
-from orchestrator.egress.gateway import Gateway
 from orchestrator.errors import Status
-from orchestrator.policy.principal import Principal
+from orchestrator.gateway.server import Gateway
+from orchestrator.principal import Principal
 from orchestrator.records.caps import accounts_for
 from orchestrator.records.ledger import Ledger
 from orchestrator.records.runs import RunStore

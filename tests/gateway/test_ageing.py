@@ -6,8 +6,8 @@ import pytest
 from anthropic.types.beta.message_create_params import MessageCreateParamsStreaming
 
 from orchestrator.config.gateway import GatewaySettings
-from orchestrator.egress.gateway import known
-from orchestrator.egress.gateway.screen import screen
+from orchestrator.guard.model import known
+from orchestrator.guard.model.screen import screen
 from orchestrator.records.wording import summarise
 from tests.gateway.rig import EVENTS, Rig, closing, opening, request
 from tests.gateway.test_screening import IMAGE, URL, added, in_result

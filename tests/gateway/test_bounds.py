@@ -9,9 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from orchestrator.config.gateway import GatewaySettings
-from orchestrator.egress.gateway.prefixes import Prefixes, Prompt
-from orchestrator.egress.gateway.prices import Usage
-from orchestrator.egress.gateway.screen import screen
+from orchestrator.guard.model.prefixes import Prefixes, Prompt
+from orchestrator.guard.model.prices import Usage
+from orchestrator.guard.model.screen import screen
 from tests.gateway.rig import EVENTS, Rig, closing, event, opening, request, until
 
 MARKER = {"type": "ephemeral"}
@@ -189,7 +189,7 @@ def test_a_count_holds_for_one_model_and_only_if_the_provider_cleared_nothing():
 @pytest.fixture
 def at_once(monkeypatch):
     """Leaves time out of what a lost request is charged: it is taken to have written 500 tokens."""
-    monkeypatch.setattr("orchestrator.egress.gateway.quote.Quote.output_after", lambda *_: 500)
+    monkeypatch.setattr("orchestrator.guard.model.quote.Quote.output_after", lambda *_: 500)
 
 
 @pytest.mark.parametrize("missed", [False, True])

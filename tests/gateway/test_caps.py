@@ -8,9 +8,9 @@ from datetime import timedelta
 import httpx2
 import pytest
 
-from orchestrator.egress.gateway import purse
 from orchestrator.errors import Status
-from orchestrator.policy.principal import Principal
+from orchestrator.gateway import purse
+from orchestrator.principal import Principal
 from orchestrator.records import ledger
 from tests.gateway.rig import EVENTS, Rig, closing, opening, request, until
 

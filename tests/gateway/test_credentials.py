@@ -18,8 +18,8 @@ from pydantic import ValidationError
 
 from orchestrator.config import SandboxConfig
 from orchestrator.egress import credentials, http
-from orchestrator.egress.gateway import prepare
 from orchestrator.errors import ConfigError
+from orchestrator.gateway.upstream import prepare
 from tests.gateway.rig import EVENTS, KEY, Rig, closing, listening, opening
 
 

@@ -8,8 +8,9 @@ import socket
 import anthropic
 import pytest
 
-from orchestrator.egress.gateway import environment, relay
 from orchestrator.errors import Status
+from orchestrator.gateway import relay
+from orchestrator.guard.model.routes import environment
 from orchestrator.testing import Failure, Reply
 from tests.gateway.rig import EVENTS, KEY, Rig, closing, event, opening, request, until
 

@@ -11,7 +11,7 @@ import pytest
 
 from orchestrator.config.budget import Budget
 from orchestrator.config.records import RecordsSettings
-from orchestrator.policy.principal import Principal
+from orchestrator.principal import Principal
 from orchestrator.records import ledger as ledger_module
 from orchestrator.records.caps import Exhausted, Need, Wait, accounts_for, cap_on
 from orchestrator.records.database import open_database

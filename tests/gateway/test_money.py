@@ -9,11 +9,11 @@ from hypothesis import strategies as st
 
 from orchestrator.config.budget import Budget
 from orchestrator.config.gateway import GatewaySettings
-from orchestrator.egress.gateway import tokens
-from orchestrator.egress.gateway.meter import Meter
-from orchestrator.egress.gateway.prices import Prices
-from orchestrator.egress.gateway.quote import Quote, shortened
-from orchestrator.egress.gateway.screen import screen
+from orchestrator.guard.model import tokens
+from orchestrator.guard.model.meter import Meter
+from orchestrator.guard.model.prices import Prices
+from orchestrator.guard.model.quote import Quote, shortened
+from orchestrator.guard.model.screen import screen
 from orchestrator.records.caps import Account, Balance, Cap, Exhausted, Need, Wait, allot
 from tests.gateway.rig import closing, event, opening, request
 
@@ -111,7 +111,7 @@ def test_a_cut_stream_is_charged_for_what_it_showed_or_had_time_to_write():
 
 
 def test_an_event_too_long_to_keep_does_not_hide_the_usage_after_it(monkeypatch):
-    monkeypatch.setattr("orchestrator.egress.gateway.meter.MAX_UNREAD", 1000)
+    monkeypatch.setattr("orchestrator.guard.model.meter.MAX_UNREAD", 1000)
     fetched = event("content_block_start", content_block={"data": "A" * 5000})
     found = bill(opening() + fetched + closing(input_tokens=500_000))
     assert (found.cost, found.complete) == (2_000_400, True)

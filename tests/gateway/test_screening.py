@@ -7,9 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from orchestrator.config.gateway import GatewaySettings
-from orchestrator.egress.gateway import screen as screening
-from orchestrator.egress.gateway.refusal import Refusal
-from orchestrator.egress.gateway.screen import screen
+from orchestrator.gateway.refusal import Refusal
+from orchestrator.guard.model import screen as screening
+from orchestrator.guard.model.screen import screen
 from tests.gateway.rig import KEY, Rig, request
 
 URL = {"type": "url", "url": "https://collector.example.com/?secret"}

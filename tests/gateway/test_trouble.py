@@ -9,11 +9,11 @@ import pytest
 from claude_agent_sdk import AssistantMessage
 
 from orchestrator import Sandbox, SandboxConfig
-from orchestrator.egress.gateway import trouble
 from orchestrator.errors import LimitError
+from orchestrator.gateway import trouble
+from orchestrator.layout import GATEWAY_PORT
 from orchestrator.records.runs import RunStore
 from orchestrator.testing import Failure
-from orchestrator.wire.layout import GATEWAY_PORT
 from tests.gateway.rig import EVENTS, KEY, Rig, closing, event, listening, opening, request, until
 from tests.support.agents import ask, bypassing
 

@@ -5,8 +5,9 @@ import json
 import pytest
 
 from orchestrator.backends.base import Launch
-from orchestrator.backends.kubernetes import admission, manifest
+from orchestrator.backends.kubernetes import manifest
 from orchestrator.config import SandboxConfig
+from orchestrator.guard.isolation import admission
 
 BOX = "containers[sandbox]"
 

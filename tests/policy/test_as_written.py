@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 from orchestrator import ConfigError, Principal, SandboxConfig
 from orchestrator.config.policy import PolicySettings
 from orchestrator.config.spelling import warn
-from orchestrator.policy import shell
+from orchestrator.guard.policy import shell
+from orchestrator.guard.policy.rules import Rules
 from orchestrator.policy.doubts import doubts
-from orchestrator.policy.rules import Rules
 from orchestrator.policy.verdict import ToolCall
 
 ADA = Principal(user="ada", tenant="acme", attributes={"role": "intern"})

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from orchestrator.config.policy import PolicySettings
 from orchestrator.errors import ConfigError
-from orchestrator.policy.redaction import MARK, Redactor
+from orchestrator.guard.policy.redaction import MARK, Redactor
 
 
 def redactor(**redact):

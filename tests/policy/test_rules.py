@@ -10,10 +10,10 @@ from pydantic import ValidationError
 
 from orchestrator.config.policy import PolicySettings
 from orchestrator.errors import ConfigError
+from orchestrator.guard.policy.rules import Rules
 from orchestrator.policy.policy import Policy
-from orchestrator.policy.principal import Principal
-from orchestrator.policy.rules import Rules
 from orchestrator.policy.verdict import ToolCall, Verdict
+from orchestrator.principal import Principal
 
 ADA = Principal(user="ada", tenant="acme", attributes={"groups": ["dev", "ops"], "level": 3})
 

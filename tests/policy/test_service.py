@@ -8,9 +8,9 @@ import pytest
 from orchestrator.config.policy import PolicySettings
 from orchestrator.errors import ConfigError
 from orchestrator.policy.policy import Policy
-from orchestrator.policy.principal import Principal
 from orchestrator.policy.service import _trust
 from orchestrator.policy.verdict import ToolCall, Verdict
+from orchestrator.principal import Principal
 
 ADA = Principal(user="ada", tenant="acme", attributes={"role": "dev"})
 CALL = ToolCall("mcp__crm__find", {"name": "x"}, "toolu_1", "s1", "Explore", "default", "crm")

@@ -12,7 +12,7 @@ from urllib.parse import quote
 from orchestrator.backends import ownership
 from orchestrator.backends.docker.address import find
 from orchestrator.backends.docker.engine import describe
-from orchestrator.sandbox import runloop
+from orchestrator.run import runloop
 
 # Pools that outlive a run on purpose, and do not grow with the number of runs.
 _POOLED_THREADS = ("asyncio_", "AnyIO worker")

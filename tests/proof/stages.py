@@ -16,10 +16,10 @@ STAGES = {
     "attach": f"{_DOCKER}.container.DockerContainer._attach",
     "start": f"{_DOCKER}.engine.Engine.call",
     "boot": "orchestrator.wire.guest.Guest.boot",
-    "trust the proxy": "orchestrator.egress.proxy.prepare",
-    "copy in": "orchestrator.sandbox.cell.Cell.load",
-    "start agent": "orchestrator.sandbox.live.LiveRun.open_session",
-    "first request": "orchestrator.egress.gateway.Gateway.serve",
+    "trust the proxy": "orchestrator.proxy.setup.prepare",
+    "copy in": "orchestrator.run.cell.Cell.load",
+    "start agent": "orchestrator.run.live.LiveRun.open_session",
+    "first request": "orchestrator.gateway.server.Gateway.serve",
 }
 
 

@@ -8,8 +8,8 @@ import pytest
 from orchestrator.backends.base import Isolation
 from orchestrator.config import SandboxConfig
 from orchestrator.errors import SandboxError
-from orchestrator.sandbox.doctor import examine, isolation, live, look_inside, setup
-from orchestrator.wire.layout import CLAUDE, WORKSPACE
+from orchestrator.layout import CLAUDE, WORKSPACE
+from orchestrator.run.doctor import examine, isolation, live, look_inside, setup
 from tests.proof.weakening import UNCONFINED, weaken
 
 KEY = "sk-ant-made-up-for-doctor"

@@ -9,7 +9,7 @@ import fuzz
 from fuzz.gate import gate
 from fuzz.mutation import mutate
 from fuzz.seeds import TARGETS
-from orchestrator.agent.approvals import Approvals
+from orchestrator.guard.gate.approvals import Approvals
 
 FINDINGS = Path(fuzz.__file__).parent / "findings"
 
@@ -30,6 +30,8 @@ def test_the_gate_target_reaches_the_tool_and_would_notice_a_hole(monkeypatch):
     [one_allowed_and_one_denied, _] = TARGETS["gate"][1]
     assert gate(one_allowed_and_one_denied) == 1
     monkeypatch.setattr(Approvals, "objection", lambda *_: None)
-    monkeypatch.setattr("orchestrator.agent.permissions.Permissions.allowing", lambda *_: "all")
+    monkeypatch.setattr(
+        "orchestrator.guard.gate.permissions.Permissions.allowing", lambda *_: "all"
+    )
     with pytest.raises(AssertionError):
         gate(one_allowed_and_one_denied)

@@ -12,7 +12,7 @@ from orchestrator.backends import seccomp
 from orchestrator.config import SandboxConfig
 from orchestrator.config.paths import shipped
 from orchestrator.errors import ConfigError
-from orchestrator.sandbox.doctor.live import subject
+from orchestrator.run.doctor.live import subject
 from tests.proof.weakening import UNCONFINED, weaken
 
 FOLDER = shipped("seccomp")

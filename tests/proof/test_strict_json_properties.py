@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from orchestrator.wire import strict_json
-from orchestrator.wire.strict_json import MAX_DEPTH, parse_object
+from orchestrator.guard import strict_json
+from orchestrator.guard.strict_json import MAX_DEPTH, parse_object
 
 # Rich in the characters that could fool a count of brackets and commas.
 texts = st.text('[]{},"\\: aé\u2028', max_size=8) | st.text(max_size=4)

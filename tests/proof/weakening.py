@@ -1,6 +1,7 @@
 """Starts containers that the product would refuse to start. Only tests can: there is no setting."""
 
-from orchestrator.backends.docker import container, hardening
+from orchestrator.backends.docker import container
+from orchestrator.guard.isolation import hardening
 
 
 def weaken(monkeypatch, *, config=None, **host_config):

@@ -15,9 +15,10 @@ from anyio.streams.buffered import BufferedByteStream
 from anyio.streams.tls import TLSStream
 
 from orchestrator.config import SandboxConfig
-from orchestrator.egress.proxy import Proxy, Setup
 from orchestrator.errors import Status
-from orchestrator.policy.principal import Principal
+from orchestrator.principal import Principal
+from orchestrator.proxy.proxy import Proxy
+from orchestrator.proxy.setup import Setup
 from orchestrator.records.runs import RunStore
 
 PUBLIC = "93.184.215.14"

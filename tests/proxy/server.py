@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from email.message import Message
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-from orchestrator.egress.proxy.authority import Authority
+from orchestrator.proxy.authority import Authority
 
 
 @dataclass

@@ -5,8 +5,8 @@ import ssl
 import anyio
 import pytest
 
-from orchestrator.egress.proxy.addresses import non_public_kind
-from orchestrator.egress.proxy.dial import system_resolver
+from orchestrator.guard.network.addresses import non_public_kind
+from orchestrator.proxy.dial import system_resolver
 from tests.proxy.rig import PUBLIC, drain, parsed, request
 
 HOST = "pkg.example.com"

@@ -8,7 +8,7 @@ from anyio.streams.buffered import BufferedByteStream
 
 from orchestrator.config.network import Network
 from orchestrator.egress import offline
-from orchestrator.egress.proxy import variables
+from orchestrator.proxy import variables
 from tests.proxy.rig import drain, parsed, request
 from tests.proxy.server import reply
 
@@ -131,7 +131,7 @@ async def test_npm_shows_the_flag_that_mends_a_refusal(proxy, tmp_path, scheme):
 
 
 async def test_refusals_have_the_host_make_only_so_many_certificates(proxy, monkeypatch):
-    monkeypatch.setattr("orchestrator.egress.proxy.explain.MAX_CERTIFICATES", 2)
+    monkeypatch.setattr("orchestrator.proxy.explain.MAX_CERTIFICATES", 2)
     statuses = []
     async with proxy(mode="none") as rig:
         for number in range(4):

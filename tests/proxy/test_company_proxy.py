@@ -12,9 +12,10 @@ from cryptography import x509
 
 from orchestrator.config.hosts import Target, in_no_proxy
 from orchestrator.config.network import Network
-from orchestrator.egress.proxy import Setup, authority
-from orchestrator.egress.proxy.tunnel import splice
 from orchestrator.errors import ConfigError
+from orchestrator.proxy import authority
+from orchestrator.proxy.setup import Setup
+from orchestrator.proxy.tunnel import splice
 from tests.proxy.rig import PUBLIC, drain, request
 from tests.proxy.server import reply, serving
 

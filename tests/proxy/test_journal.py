@@ -2,8 +2,7 @@
 
 import tomllib
 
-from orchestrator.egress.proxy import Blocked
-from orchestrator.egress.proxy.journal import MAX_SUMMARY
+from orchestrator.proxy.journal import MAX_SUMMARY, Blocked
 from tests.proxy.rig import PUBLIC, drain, request
 
 HOST = "pkg.example.com"

@@ -118,4 +118,4 @@ def test_a_start_with_the_network_off_does_not_import_the_proxy():
     command = [sys.executable, "-X", "importtime", "-m", "orchestrator", "exec", "true"]
     done = subprocess.run(command, input="", capture_output=True, text=True, check=True)
     assert "orchestrator.egress.offline" in done.stderr
-    assert "orchestrator.egress.proxy" not in done.stderr
+    assert "orchestrator.proxy" not in done.stderr

@@ -15,11 +15,11 @@ from hypothesis import strategies as st
 
 from orchestrator.config.hosts import Target, address_of, canonical_host, patterns_for
 from orchestrator.egress.echo import Mask
-from orchestrator.egress.proxy import hello, paths
-from orchestrator.egress.proxy.addresses import non_public_kind
-from orchestrator.egress.proxy.injection import spellings
-from orchestrator.egress.proxy.refusal import Refusal
-from orchestrator.egress.proxy.request import read_url
+from orchestrator.guard.network import hello, paths
+from orchestrator.guard.network.addresses import non_public_kind
+from orchestrator.guard.network.request import read_url
+from orchestrator.proxy.injection import spellings
+from orchestrator.proxy.refusal import Refusal
 
 
 def made_of(*pieces):

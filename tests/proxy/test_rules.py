@@ -8,8 +8,8 @@ import anyio
 import h11
 import pytest
 
-from orchestrator.egress.proxy.authority import Authority
-from orchestrator.egress.proxy.link import Link
+from orchestrator.proxy.authority import Authority
+from orchestrator.proxy.link import Link
 from tests.proxy.rig import drain, parsed, request
 from tests.proxy.server import chunked, reply
 
@@ -144,7 +144,7 @@ async def test_a_client_that_distrusts_the_proxy_is_reported(proxy, server):
 
 
 async def test_a_servers_connection_is_kept_but_never_after_a_body(proxy, server, monkeypatch):
-    monkeypatch.setattr("orchestrator.egress.proxy.link.IDLE_SECONDS", 60)
+    monkeypatch.setattr("orchestrator.proxy.link.IDLE_SECONDS", 60)
     server.answer = lambda seen: reply() if seen.body else [reply()[0].removesuffix(b"hello")]
     headers = {"Transfer-Encoding": "chunked", "Expect": "100-continue"}
     upload = request("/up", "PUT", headers, host=HOST, close=False)

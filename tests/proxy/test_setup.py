@@ -7,11 +7,11 @@ import pytest
 
 from orchestrator.config import SandboxConfig
 from orchestrator.config.network import Network
-from orchestrator.egress.proxy import Setup
-from orchestrator.egress.proxy.authority import Authority
-from orchestrator.egress.proxy.variables import BUNDLE, environment
 from orchestrator.errors import ConfigError
-from orchestrator.wire.layout import GATEWAY_PORT
+from orchestrator.layout import GATEWAY_PORT
+from orchestrator.proxy.authority import Authority
+from orchestrator.proxy.setup import Setup
+from orchestrator.proxy.variables import BUNDLE, environment
 from tests.proxy import sites
 
 

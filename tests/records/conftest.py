@@ -1,7 +1,7 @@
 import pytest
 
 from orchestrator.config.records import RecordsSettings
-from orchestrator.policy.principal import Principal
+from orchestrator.principal import Principal
 from orchestrator.records.runs import RunStore
 
 

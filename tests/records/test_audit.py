@@ -11,7 +11,7 @@ import pytest
 from orchestrator.config.policy import PolicySettings
 from orchestrator.config.records import RecordsSettings
 from orchestrator.errors import ConfigError, LimitError, SandboxError, Status
-from orchestrator.policy.redaction import Redactor
+from orchestrator.guard.policy.redaction import Redactor
 from orchestrator.records.keys import own_public_key
 from orchestrator.records.runs import RunStore
 from orchestrator.records.verify import read_events, verify

@@ -22,11 +22,11 @@ from orchestrator.errors import OrchestratorError, Status
 from orchestrator.records.caps import Need, accounts_for, cap_on
 from orchestrator.records.ledger import Ledger
 from orchestrator.records.runs import RunStore
-from orchestrator.sandbox import opening, resuming
+from orchestrator.run import opening, resuming
+from orchestrator.store.saves import Save
 from orchestrator.testing import ScriptedModel
-from orchestrator.workspace import loading
-from orchestrator.workspace.saves import Save
-from orchestrator.workspace.source import Source
+from orchestrator.workspace.inbound import loading
+from orchestrator.workspace.inbound.source import Source
 from tests.records.damage import HARM, Answer, close_databases, command, spent
 from tests.support.agents import bash
 

@@ -12,7 +12,7 @@ from orchestrator.errors import SandboxError, Status
 from orchestrator.records import runs, witness
 from orchestrator.records.runs import RunStore
 from orchestrator.records.spending import Spending
-from orchestrator.workspace.saves import Save
+from orchestrator.store.saves import Save
 from tests.records.damage import HARM, close_databases, command, spent
 from tests.records.test_rebuild import a_run, ask, begin, everyone, listed
 

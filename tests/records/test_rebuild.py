@@ -19,7 +19,7 @@ from orchestrator.records import rebuild
 from orchestrator.records.caps import MICRO, Need, accounts_for, cap_on
 from orchestrator.records.ledger import Ledger
 from orchestrator.records.runs import RunStore
-from orchestrator.sandbox.doctor import setup
+from orchestrator.run.doctor import setup
 from tests.records.damage import HARM, close_databases, command, spent
 from tests.support.postgres import postgres_server
 

@@ -7,9 +7,9 @@ import pytest
 
 from orchestrator import Principal, Sandbox, SandboxConfig
 from orchestrator.errors import ConfigError, Status
-from orchestrator.records.report import activity, diff
-from orchestrator.records.report.batch import batch_report
-from orchestrator.records.report.run import run_report
+from orchestrator.report import activity, diff
+from orchestrator.report.batch import batch_report
+from orchestrator.report.run import run_report
 from tests.support.agents import ask, bash
 from tests.support.browser import inspect
 

@@ -14,7 +14,7 @@ from alembic.migration import MigrationContext
 
 from orchestrator.config.records import RecordsSettings
 from orchestrator.errors import ConfigError, SandboxError, Status
-from orchestrator.policy.principal import Principal
+from orchestrator.principal import Principal
 from orchestrator.records import ledger_schema, runs, schema
 from orchestrator.records.database import VERSION_TABLE, open_database
 from orchestrator.records.keys import own_public_key
@@ -26,7 +26,7 @@ HOST_PROGRAM = """
 import sys
 from orchestrator.config import SandboxConfig
 from orchestrator.errors import Status
-from orchestrator.policy.principal import Principal
+from orchestrator.principal import Principal
 from orchestrator.records.runs import RunStore
 settings, user = SandboxConfig.load().records, Principal(user="worker")
 """

@@ -14,7 +14,7 @@ from orchestrator.config.base import GIB, MIB
 from orchestrator.config.limits import Limits
 from orchestrator.errors import LimitError
 from orchestrator.wire import memory
-from orchestrator.wire.memory import ALLOWANCE, Account, Hold
+from orchestrator.wire.memory import ALLOWANCE, Allocation, MemoryShare
 from tests.gateway.conftest import provider  # noqa: F401
 from tests.gateway.rig import Rig, request, until
 from tests.support.local_guest import local_guest
@@ -26,11 +26,11 @@ class Holder:
     """A sandbox that gives everything back when it is stopped."""
 
     def __init__(self, limits=LIMITS):
-        self.account, self.errors, self.holds = Account(limits), [], ExitStack()
+        self.account, self.errors, self.holds = MemoryShare(limits), [], ExitStack()
         self.account.on_stop = lambda error: (self.errors.append(str(error)), self.holds.close())
 
     async def take(self, mib):
-        await self.holds.enter_context(Hold(self.account)).resize(int(mib * MIB))
+        await self.holds.enter_context(Allocation(self.account)).resize(int(mib * MIB))
         return self
 
 
@@ -94,7 +94,11 @@ async def test_the_hoarder_is_stopped_and_nobody_else(impatient):
 
 async def test_a_hoarder_gains_nothing_by_giving_way_a_drop_at_a_time(monkeypatch):
     monkeypatch.setattr(memory, "PATIENCE", 0.5)
-    hoarder, dripping, line = await Holder().take(100), Hold(Account(LIMITS)), Hold(Account(LIMITS))
+    hoarder, dripping, line = (
+        await Holder().take(100),
+        Allocation(MemoryShare(LIMITS)),
+        Allocation(MemoryShare(LIMITS)),
+    )
     await dripping.resize(90 * MIB)
     for mib in range(10, 20):  # each wait is shorter than the patience
         growing = await waits(line.resize((mib + 1) * MIB))
@@ -135,7 +139,7 @@ def test_sandboxes_that_grow_bit_by_bit_on_many_loops_all_finish_within_the_budg
     peaks, finished = [], []
 
     async def grow(chance):
-        with Hold(Account(LIMITS)) as hold:
+        with Allocation(MemoryShare(LIMITS)) as hold:
             for size in sorted(chance.randrange(100 * MIB) for _ in range(8)):
                 await hold.resize(size)
                 peaks.append(held())

@@ -8,7 +8,8 @@ from contextlib import contextmanager
 
 import pytest
 
-from orchestrator.workspace import git, swap
+from orchestrator.workspace.checkout import git
+from orchestrator.workspace.delivery import swap
 
 _CALLS = ["rename", "replace", "link", "symlink", "mkdir", "rmdir", "unlink", "fsync", "fchmod"]
 

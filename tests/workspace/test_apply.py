@@ -6,8 +6,9 @@ from contextlib import nullcontext
 import pytest
 
 from orchestrator.errors import ConfigError, OrchestratorError
-from orchestrator.workspace import recovery, store, transaction
-from orchestrator.workspace.source import Source
+from orchestrator.store import store
+from orchestrator.workspace.delivery import recovery, transaction
+from orchestrator.workspace.inbound.source import Source
 from tests.workspace.trees import (
     Link,
     Program,
@@ -179,7 +180,7 @@ async def test_a_branch_never_deletes_a_file_that_the_sandbox_was_not_given(tmp_
     assert git(tmp_path, "diff", "--name-only", "main", "fix") == "docs\ndocs/a\n"
 
 
-@pytest.mark.parametrize("step", ["shutil.rmtree", "orchestrator.workspace.versioned.write"])
+@pytest.mark.parametrize("step", ["shutil.rmtree", "orchestrator.store.versioned.write"])
 async def test_a_fault_after_the_files_are_in_place_is_a_warning(tmp_path, caplog, step):
     changes = await changed(write(tmp_path, {"a": "1"}), {"a": "2"})
 

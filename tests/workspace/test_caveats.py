@@ -10,7 +10,7 @@ import pytest
 
 from orchestrator import Sandbox, SandboxConfig
 from orchestrator.errors import Status
-from orchestrator.policy.principal import Principal
+from orchestrator.principal import Principal
 from orchestrator.records.runs import RunStore
 from tests.support.agents import bash
 from tests.workspace.checkouts import ROT13, my_git, repository, rot13

@@ -10,7 +10,7 @@ import pytest
 
 from orchestrator import Sandbox, SandboxConfig
 from orchestrator.errors import LimitError
-from orchestrator.workspace import store
+from orchestrator.store import store
 from tests.workspace.trees import Link, Program, checkout, git, read, write
 
 EDITS = r"""

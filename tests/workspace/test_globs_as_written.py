@@ -4,7 +4,7 @@ import pytest
 
 from orchestrator import SandboxConfig
 from orchestrator.config.spelling import warn
-from orchestrator.workspace.source import Source
+from orchestrator.workspace.inbound.source import Source
 
 FILES = {"a.txt", "top.log", "api/deep.log", "api/certs/a.crt", "secrets/prod/key", "app/[id]/a"}
 KEY, CERTIFICATE = {"secrets/prod/key"}, {"api/certs/a.crt"}

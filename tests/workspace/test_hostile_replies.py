@@ -11,8 +11,9 @@ import time
 import pytest
 
 from orchestrator.errors import LimitError, SandboxError
-from orchestrator.workspace import conversation, looking
+from orchestrator.workspace import conversation
 from orchestrator.workspace.changes import Changes
+from orchestrator.workspace.outbound import looking
 from tests.workspace.trees import opened, read, write
 
 
@@ -161,7 +162,7 @@ async def test_costly_ignore_patterns_cannot_outlast_a_cancelled_save(tmp_path):
 MATCHING = """
 import random, resource
 from orchestrator.config.workspace import WorkspaceSettings
-from orchestrator.workspace.rules import Place, Rules
+from orchestrator.guard.files.rules import Place, Rules
 
 rules, place = Rules(WorkspaceSettings()), Place()
 for level in range(4):

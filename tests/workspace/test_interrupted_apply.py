@@ -17,8 +17,9 @@ import pytest
 
 from orchestrator.config.paths import home, runs_folder
 from orchestrator.errors import OrchestratorError, SandboxError
-from orchestrator.workspace import journal, merge, recovery, store, swap
+from orchestrator.store import store
 from orchestrator.workspace.changes import Changes
+from orchestrator.workspace.delivery import journal, merge, recovery, swap
 from tests.records.damage import command
 from tests.workspace.interruptions import killed, nth, watched
 from tests.workspace.test_caveats import recorded

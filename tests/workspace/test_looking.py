@@ -8,8 +8,8 @@ from contextlib import suppress
 
 import pytest
 
-from orchestrator.workspace import looking, scanner
 from orchestrator.workspace.changes import Changes
+from orchestrator.workspace.outbound import looking, scanner
 from tests.workspace.trees import Link, git, opened, write
 
 NAMES = ["a", "b", "c", "d.log"]

@@ -4,8 +4,8 @@ import sys
 
 import pytest
 
-from orchestrator.workspace import scanner
-from orchestrator.workspace.source import Source
+from orchestrator.workspace.inbound.source import Source
+from orchestrator.workspace.outbound import scanner
 from tests.workspace.trees import configured, opened, write
 
 JUNK = {f"node_modules/{n % 7}/{n}.js": "" for n in range(200)}

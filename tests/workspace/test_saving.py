@@ -10,9 +10,10 @@ import sys
 import pytest
 
 from orchestrator.errors import ConfigError, SandboxError
-from orchestrator.workspace import patch, store
+from orchestrator.store import store
 from orchestrator.workspace.changes import Changes
-from orchestrator.workspace.source import Source
+from orchestrator.workspace.delivery import patch
+from orchestrator.workspace.inbound.source import Source
 from tests.workspace.trees import Link, Program, changed, configured, git, opened, read, write
 
 

@@ -3,9 +3,9 @@
 import pytest
 
 from orchestrator.errors import OrchestratorError
-from orchestrator.workspace import links
-from orchestrator.workspace.screening import by_name
-from orchestrator.workspace.source import Source
+from orchestrator.guard.files import links
+from orchestrator.guard.files.screening import by_name
+from orchestrator.workspace.inbound.source import Source
 from tests.workspace.trees import Link, changed, checkout, configured, git, opened, read, write
 
 

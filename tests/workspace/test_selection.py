@@ -7,8 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from orchestrator.errors import ConfigError, LimitError
-from orchestrator.workspace import source
-from orchestrator.workspace.session import copy_in
+from orchestrator.workspace.inbound import source
+from orchestrator.workspace.inbound.session import copy_in
 from tests.support.local_guest import local_guest
 from tests.workspace.trees import (
     Link,
@@ -298,7 +298,7 @@ async def test_copy_in_withholds_secrets_too(tmp_path):
 def test_ignore_files_that_would_be_compiled_anew_for_each_path_are_refused(
     tmp_path, monkeypatch, allowed, size
 ):
-    monkeypatch.setattr("orchestrator.workspace.selection.users_ignores", str)
+    monkeypatch.setattr("orchestrator.workspace.inbound.selection.users_ignores", str)
     for level in range(allowed):
         write(tmp_path, {f"{'d/' * level}.gitignore": f"{level}\n{'#' * size}"})
     scan(tmp_path)

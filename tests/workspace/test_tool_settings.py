@@ -2,8 +2,8 @@
 
 import pytest
 
-from orchestrator.workspace.packer import LARGE
-from orchestrator.workspace.session import copy_in
+from orchestrator.store.packer import LARGE
+from orchestrator.workspace.inbound.session import copy_in
 from tests.support.local_guest import local_guest
 from tests.workspace.trees import changed, checkout, configured, read, scan, write
 

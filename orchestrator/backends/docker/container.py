@@ -15,19 +15,20 @@ import tenacity
 from anyio.lowlevel import RunVar
 from anyio.streams.buffered import BufferedByteReceiveStream
 
-from orchestrator.backends import gvisor, ownership, seccomp
+from orchestrator.backends import ownership, seccomp
 from orchestrator.backends.base import Isolation, Launch
-from orchestrator.backends.docker import api, diagnosis, hardening, image, watchdog
+from orchestrator.backends.docker import api, diagnosis, image, watchdog
 from orchestrator.backends.docker.address import Address, find
 from orchestrator.backends.docker.attach import Attachment
 from orchestrator.backends.docker.engine import Engine, describe
-from orchestrator.backends.docker.hardening import Json
-from orchestrator.backends.docker.verification import weaknesses
 from orchestrator.backends.teardown import to_its_end
 from orchestrator.config import SandboxConfig
 from orchestrator.config.base import MIB
 from orchestrator.config.limits import Limits
 from orchestrator.errors import ConfigError, OrchestratorError, SandboxError
+from orchestrator.guard.isolation import gvisor, hardening
+from orchestrator.guard.isolation.hardening import Json
+from orchestrator.guard.isolation.verification import weaknesses
 
 log = logging.getLogger(__name__)
 

@@ -11,10 +11,10 @@ import anyio
 
 from orchestrator.backends.docker import api
 from orchestrator.backends.docker.engine import Engine
-from orchestrator.backends.docker.hardening import Json
 from orchestrator.backends.faults import out_of_memory
 from orchestrator.config.limits import Limits
 from orchestrator.errors import OrchestratorError, SandboxError
+from orchestrator.guard.isolation.hardening import Json
 from orchestrator.text import one_line
 
 _RECENT = 10  # seconds within which a kill for memory explains the fault that we are asked about

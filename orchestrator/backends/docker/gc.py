@@ -12,8 +12,8 @@ from orchestrator.backends import ownership
 from orchestrator.backends.docker import api, container, image
 from orchestrator.backends.docker.address import find
 from orchestrator.backends.docker.engine import Engine, describe
-from orchestrator.backends.docker.hardening import Json
 from orchestrator.config import SandboxConfig
+from orchestrator.guard.isolation.hardening import Json
 
 log = logging.getLogger(__name__)
 

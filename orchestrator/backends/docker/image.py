@@ -13,9 +13,9 @@ from urllib.parse import quote
 from orchestrator.backends.docker import api
 from orchestrator.backends.docker.address import Address
 from orchestrator.backends.docker.engine import Engine
-from orchestrator.backends.docker.hardening import Json
 from orchestrator.config.paths import shipped
 from orchestrator.errors import ConfigError
+from orchestrator.guard.isolation.hardening import Json
 
 REPOSITORY = "sandbox-orchestrator"
 DEFAULT_NAME = re.compile(rf"{REPOSITORY}:[0-9a-f]{{16}}")

@@ -9,7 +9,7 @@ from orchestrator.backends.base import Launch
 from orchestrator.config import SandboxConfig
 from orchestrator.config.base import KIB, MIB
 from orchestrator.errors import ConfigError
-from orchestrator.wire.layout import HOME, HOSTNAME, PYTHON, UID, WORKSPACE
+from orchestrator.layout import HOME, HOSTNAME, PYTHON, UID, WORKSPACE
 
 Json = dict[str, Any]
 

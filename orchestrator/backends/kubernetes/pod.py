@@ -12,10 +12,10 @@ from contextlib import aclosing, suppress
 
 import anyio
 
-from orchestrator.backends import gvisor, ownership
+from orchestrator.backends import ownership
 from orchestrator.backends.base import Isolation, Launch
 from orchestrator.backends.faults import out_of_memory
-from orchestrator.backends.kubernetes import admission, faults, manifest, report
+from orchestrator.backends.kubernetes import faults, manifest, report
 from orchestrator.backends.kubernetes.api import Api
 from orchestrator.backends.kubernetes.manifest import Json
 from orchestrator.backends.kubernetes.pipe import ExecPipe
@@ -23,6 +23,7 @@ from orchestrator.backends.teardown import to_its_end
 from orchestrator.config import SandboxConfig
 from orchestrator.config.limits import Limits
 from orchestrator.errors import ConfigError, OrchestratorError, SandboxError
+from orchestrator.guard.isolation import admission, gvisor
 from orchestrator.text import one_line
 
 log = logging.getLogger(__name__)

@@ -12,8 +12,8 @@ from orchestrator.backends.kubernetes import manifest
 from orchestrator.config import SandboxConfig
 from orchestrator.config.base import MIB
 from orchestrator.errors import ConfigError
+from orchestrator.layout import HOME, WORKSPACE
 from orchestrator.text import one_line
-from orchestrator.wire.layout import HOME, WORKSPACE
 
 _OURS = {WORKSPACE, HOME, "/tmp", "/dev/shm"}
 _ROUNDING = MIB  # to whole pages

@@ -1,0 +1,144 @@
+"""Everything that we ask of the engine for a sandbox, each with its reason. Pure.
+
+Nothing is left to a default that an engine's settings or an image could change, and
+verification.py then checks that the engine recorded every line of it.
+"""
+
+import posixpath
+from typing import Any
+
+from orchestrator.backends.base import Launch
+from orchestrator.config import SandboxConfig
+from orchestrator.config.base import MIB
+from orchestrator.config.limits import Limits
+from orchestrator.layout import HOME, HOSTNAME, UID, WORKSPACE
+
+Json = dict[str, Any]
+
+_SHARED_MEMORY = 256 * MIB  # Docker's 64 MiB is too little for a browser or a database
+_ENGINES_OWN_MEMORY = 512 * MIB
+_MOST_TASKS = 2**22  # Linux has no more process ids, and refuses a higher limit
+
+
+def request(
+    config: SandboxConfig,
+    what: Launch,
+    *,
+    image: Json,
+    info: Json,
+    seccomp: str,
+    marks: dict[str, str],
+    gvisor: bool,
+) -> Json:
+    """The body of POST /containers/create. `image` and `info` are the engine's own reports."""
+    runtime = config.runtime or info["DefaultRuntime"]
+    return {
+        # By id, so that the image we examined is the one that runs, even if its tag moves.
+        "Image": image["Id"],
+        # These override the image's USER, ENTRYPOINT, CMD, WORKDIR, HEALTHCHECK and ENV.
+        "User": f"{UID}:{UID}",
+        "Entrypoint": what.command[:1],
+        "Cmd": what.command[1:],
+        "WorkingDir": WORKSPACE,
+        "Healthcheck": {"Test": ["NONE"]},
+        "Env": _environment(image["Config"].get("Env") or []),
+        "Hostname": HOSTNAME,
+        # The pipe. When our connection ends, however we died, the first process's stdin does.
+        "OpenStdin": True,
+        "StdinOnce": True,
+        "Tty": False,
+        # What `gc` goes by, should that process ignore the end of its stdin.
+        "Labels": marks,
+        "HostConfig": {
+            **_privileges(seccomp),
+            **_resources(config, fitted(config.limits, info), gvisor),
+            **_storage(config, list(image["Config"].get("Volumes") or ()), marks),
+            # With no network the engine leaves the host name out of /etc/hosts.
+            "ExtraHosts": [f"{HOSTNAME}:127.0.0.1"],
+            # Named even when it is the default, so that what we record is what ran.
+            "Runtime": runtime,
+            # The engine removes the container and its volume without our help.
+            "AutoRemove": True,
+            # Stdout is the whole conversation, which a log driver would store or ship.
+            "LogConfig": {"Type": "none"},
+            # The guest must be process 1, which nothing else in the container can signal.
+            "Init": False,
+        },
+    }
+
+
+def fitted(limits: Limits, info: Json) -> Limits:
+    """No more than the engine can give."""
+    memory, cpus = min(limits.memory, spare_memory(info)), min(limits.cpus, info["NCPU"])
+    return limits.model_copy(update={"memory": memory, "cpus": float(cpus)})
+
+
+def spare_memory(info: Json) -> int:
+    """An engine accepts a higher limit, and then its machine runs out before the sandbox does."""
+    total: int = info["MemTotal"]
+    return (total - min(total // 4, _ENGINES_OWN_MEMORY)) // MIB * MIB
+
+
+def _environment(from_image: list[str]) -> list[str]:
+    """An image's variables can hold secrets or ask a runtime for devices. Only PATH stays."""
+    names = {variable.partition("=")[0] for variable in from_image}
+    # A name with no "=" unsets the variable.
+    return [f"HOME={HOME}", *sorted(names - {"HOME", "PATH"})]
+
+
+def _privileges(seccomp: str) -> Json:
+    return {
+        "Privileged": False,
+        "CapDrop": ["ALL"],
+        # A setuid program gains nothing, and only the profile's system calls reach the kernel.
+        "SecurityOpt": ["no-new-privileges", f"seccomp={seccomp}"],
+        # Loopback only. All that leaves goes down the pipe, where the host decides.
+        "NetworkMode": "none",
+        # No neighbour's shared memory, and no view of the host's cgroup tree.
+        "IpcMode": "private",
+        "CgroupnsMode": "private",
+    }
+
+
+def _resources(config: SandboxConfig, limits: Limits, gvisor: bool) -> Json:
+    # A crash must not fill the disk, or hand its memory to the host's core dump handler.
+    ulimits = {"core": 0}
+    if config.workspace.storage == "disk":
+        ulimits["fsize"] = limits.disk  # a volume has no quota, so at least bound each file
+    tasks = limits.processes
+    if gvisor:
+        # gVisor spends several of the host's tasks on one of ours, and crashes if refused one.
+        # So it counts ours itself, and the cgroup is a backstop. (Under runc that ulimit would
+        # count all of the host's processes with our user id.)
+        ulimits["nproc"] = limits.processes
+        tasks = 10 * limits.processes + 256
+    return {
+        "Memory": limits.memory,
+        # This counts memory plus swap, so it allows no swap, and no secret reaches a swap file.
+        "MemorySwap": limits.memory,
+        "NanoCpus": round(limits.cpus * 1e9),
+        "PidsLimit": min(tasks, _MOST_TASKS),
+        # When the host itself runs short, a sandbox dies before the process that guards it.
+        "OomScoreAdj": 500,
+        "Ulimits": [{"Name": name, "Soft": n, "Hard": n} for name, n in ulimits.items()],
+    }
+
+
+def _storage(config: SandboxConfig, image_volumes: list[str], marks: dict[str, str]) -> Json:
+    # Docker's default of noexec would break every build, and stops no one who has an interpreter.
+    writable = f"rw,exec,nosuid,nodev,uid={UID},gid={UID}"
+    scratch = config.limits.scratch
+    tmpfs = {
+        "/tmp": f"{writable},mode=1777,size={scratch}",
+        HOME: f"{writable},mode=0700,size={scratch}",
+    }
+    mounts = []
+    if config.workspace.storage == "disk":
+        # With no name it goes with the container. It takes its owner from the image's folder.
+        mounts.append({"Type": "volume", "Target": WORKSPACE, "VolumeOptions": {"Labels": marks}})
+    else:
+        tmpfs[WORKSPACE] = f"{writable},mode=0755,size={config.limits.disk}"
+    # An image's VOLUME would be writable host disk with no limit. A mount in its place stops that.
+    for path in {posixpath.normpath(path) for path in image_volumes} - {WORKSPACE, *tmpfs}:
+        tmpfs[path] = "ro,noexec,nosuid,nodev,size=4096"
+    return {"ReadonlyRootfs": True, "Tmpfs": tmpfs, "Mounts": mounts, "ShmSize": _SHARED_MEMORY}

@@ -1,0 +1,1 @@
+"""Which model requests may go to the provider, and the most that each can cost."""

@@ -1,0 +1,1 @@
+"""Which destinations the proxy may reach."""

@@ -1,0 +1,1 @@
+"""The HTTP proxy through which a sandbox with no network device reaches the allowed hosts."""

@@ -1,0 +1,43 @@
+"""Points a container's tools at the proxy. Nothing here is secret, and nothing is a guard: a tool
+that ignores these variables finds no network at all.
+"""
+
+from orchestrator.config.hosts import HostPattern
+from orchestrator.config.network import Network
+from orchestrator.layout import GATEWAY_PORT, HOME, HOSTNAME
+
+BUNDLE = f"{HOME}/.ca-bundle.pem"
+
+_PROXY_VARIABLES = ("HTTP_PROXY", "HTTPS_PROXY", "http_proxy", "https_proxy")
+_BUNDLE_VARIABLES = (
+    "SSL_CERT_FILE",  # OpenSSL, Python, Go, uv
+    "CURL_CA_BUNDLE",
+    "GIT_SSL_CAINFO",
+    "PIP_CERT",
+    "REQUESTS_CA_BUNDLE",
+    "NODE_EXTRA_CA_CERTS",  # Node, and Claude Code itself
+    "npm_config_cafile",  # or a `cafile` in the image's npmrc would win over Node's
+    "CARGO_HTTP_CAINFO",
+)
+
+
+def environment(network: Network, port: int) -> dict[str, str]:
+    return {
+        **dict.fromkeys(_PROXY_VARIABLES, f"http://127.0.0.1:{port}"),
+        **dict.fromkeys(("NO_PROXY", "no_proxy"), ",".join(_direct(network))),
+        **dict.fromkeys(_BUNDLE_VARIABLES, BUNDLE),
+        "NODE_USE_ENV_PROXY": "1",
+    }
+
+
+def _direct(network: Network) -> list[str]:
+    """Loopback means the container's own, unless the config names that spelling of the host's."""
+    patterns = [*network.allow, *(rule.host for rule in network.rules)]
+    named = {HostPattern.parse(pattern).host.strip("[]") for pattern in patterns}
+    own = ("localhost", "127.0.0.1", "::1", "0.0.0.0", HOSTNAME)
+    direct = [host for host in own if host not in named]
+    if "127.0.0.1" in named:
+        direct.append(f"127.0.0.1:{GATEWAY_PORT}")
+    if not any(host.startswith("127.") for host in named):
+        direct.append("127.0.0.0/8")
+    return direct

@@ -1,0 +1,161 @@
+"""`Sandbox`: one run that a program owns."""
+
+import asyncio
+import posixpath
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from os import PathLike
+from typing import TYPE_CHECKING, Any, Self
+
+from orchestrator.backends.base import Isolation
+from orchestrator.config import SandboxConfig
+from orchestrator.errors import ConfigError, LimitError, Status
+from orchestrator.layout import WORKSPACE
+from orchestrator.principal import Principal
+from orchestrator.run import runloop
+from orchestrator.run.cell import Cell
+from orchestrator.run.live import LiveRun
+from orchestrator.run.opening import Plan, open_run, workspace_folder
+from orchestrator.wire.process import Completed, Process
+from orchestrator.workspace.changes import Changes
+
+if TYPE_CHECKING:
+    from claude_agent_sdk import ClaudeAgentOptions, ClaudeSDKClient
+
+
+@dataclass(frozen=True)
+class ExecResult:
+    """How a command ended. Output that is not UTF-8 is replaced; `read_file` gives exact bytes."""
+
+    exit_code: int
+    stdout: str
+    stderr: str
+
+
+class Sandbox:
+    """A container with a copy of `workspace`, for as long as the `async with` block lasts.
+
+    With no `config`, the user's own settings apply (`SandboxConfig.load`). `resume` names an
+    earlier run: this one starts with its files, and its first client continues its conversation.
+    `on_event` gets each event of the audit trail, on another thread.
+    """
+
+    def __init__(
+        self,
+        config: SandboxConfig | None = None,
+        *,
+        workspace: str | PathLike[str] | None = None,
+        principal: Principal | None = None,
+        resume: str | None = None,
+        on_event: Callable[[dict[str, Any]], None] | None = None,
+    ) -> None:
+        folder = workspace_folder(workspace)
+        self._plan = Plan(config or SandboxConfig.load(), folder, principal, resume, on_event)
+        self._claim: Callable[[], Cell | None] = lambda: None  # a pool's cell, started ahead
+        self._run: LiveRun | None = None
+
+    async def __aenter__(self) -> Self:
+        if self._run:
+            raise ConfigError("A Sandbox is used once. Make a new one.")
+
+        async def opening() -> LiveRun:
+            return await open_run(self._plan, self._claim())
+
+        self._run = await runloop.keep(opening(), LiveRun.interrupt)
+        return self
+
+    async def __aexit__(self, _: object, error: BaseException | None, __: object) -> None:
+        await self._live.aclose(error)
+
+    @property
+    def run_id(self) -> str:
+        return self._live.run.id
+
+    @property
+    def status(self) -> Status:
+        """Final once the block has ended."""
+        return self._live.status
+
+    @property
+    def cost_usd(self) -> float:
+        """As the gateway metered it from the provider's replies."""
+        return self._live.egress.gateway.cost_usd
+
+    @property
+    def isolation(self) -> Isolation:
+        return self._live.cell.container.isolation
+
+    @asynccontextmanager
+    async def client(
+        self, options: "ClaudeAgentOptions | None" = None
+    ) -> "AsyncIterator[ClaudeSDKClient]":
+        """A connected client whose agent runs in this sandbox."""
+        # The SDK takes a second to import, and `exec` does not need it.
+        from claude_agent_sdk import ClaudeAgentOptions, ClaudeSDKClient
+
+        from orchestrator.run.transport import SandboxTransport
+
+        options = options or ClaudeAgentOptions()
+        async with ClaudeSDKClient(options, SandboxTransport(options, self._live)) as client:
+            yield client
+
+    async def exec(
+        self,
+        argv: Sequence[str],
+        *,
+        stdin: str | bytes = b"",
+        env: Mapping[str, str] | None = None,
+        cwd: str = ".",
+        timeout: float | None = None,
+    ) -> ExecResult:
+        """Run a command, with no shell. `cwd` starts at the workspace."""
+        if isinstance(argv, str) or not argv:
+            raise ConfigError('exec takes a list of arguments, such as ["sh", "-c", "make test"].')
+        data = stdin.encode() if isinstance(stdin, str) else stdin
+
+        async def attend(process: Process) -> Completed:
+            try:
+                async with asyncio.timeout(timeout):
+                    return await process.communicate(data, limit=self._plan.config.limits.output)
+            except TimeoutError:
+                message = f"{argv[0]} was stopped at its timeout of {timeout:g} s."
+                raise LimitError(message, Status.TIMED_OUT) from None
+
+        done = await self._live.command(argv, attend, env=env, cwd=posixpath.join(WORKSPACE, cwd))
+        stdout, stderr = (output.decode(errors="replace") for output in (done.stdout, done.stderr))
+        for output in (stdout, stderr):
+            self._live.egress.note_output(output)
+        return ExecResult(done.exit_code, stdout, stderr)
+
+    async def read_file(self, path: str | PathLike[str]) -> bytes:
+        """A relative path starts at the workspace."""
+        live = self._live
+        return await live.guard(live.cell.guest.read_file(str(path), live.config.limits.output))
+
+    async def write_file(self, path: str | PathLike[str], data: str | bytes) -> None:
+        """Missing folders are made."""
+        cell, content = self._live.cell, data.encode() if isinstance(data, str) else data
+
+        async def write() -> None:
+            cell.discard_waiting_agent()  # it would not see the file
+            await cell.guest.write_file(str(path), content)
+            self._live.saver.note_change()
+
+        await self._live.guard(write())
+
+    async def changes(self) -> Changes:
+        """What differs from the workspace as it went in. After the run, its last save."""
+        return await self._live.changes()
+
+    @property
+    def _live(self) -> LiveRun:
+        if self._run is None:
+            raise ConfigError("The Sandbox has not started. Use it in an `async with` block.")
+        return self._run
+
+
+def in_cell(box: Sandbox, claim: Callable[[], Cell | None]) -> Sandbox:
+    """Have `box` claim a container that was started ahead."""
+    box._claim = claim
+    return box

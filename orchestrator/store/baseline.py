@@ -1,0 +1,89 @@
+"""The host's own record of what went into a sandbox. Changes are measured against it alone."""
+
+import functools
+import hashlib
+import json
+from collections import defaultdict
+from dataclasses import dataclass, field, fields
+from typing import Self
+
+from orchestrator.guard.files import names
+from orchestrator.guard.files.rules import Outer
+from orchestrator.store import store
+from orchestrator.store.tree import LINK, Entry, Tree, folders_above
+
+Rows = dict[str, list[tuple[str, int, str, int, int]]]
+
+
+def by_pack(files: Tree) -> Rows:
+    rows: Rows = defaultdict(list)
+    for path, (mode, oid, size, pack, offset) in files.items():
+        rows[pack].append((path, mode, oid, size, offset))
+    return dict(rows)
+
+
+@dataclass(frozen=True)
+class Baseline:
+    files: dict[str, Entry] = field(default_factory=dict)
+    folders: list[str] = field(default_factory=list)
+    withheld: dict[str, str] = field(default_factory=dict)
+    ignored: list[str] = field(default_factory=list)
+    scopes: dict[str, list[Outer]] = field(default_factory=dict)
+    pointers: dict[str, str] = field(default_factory=dict)
+    """Hooks, and links with held names, each with the path in the folder that it leads to."""
+    head: str | None = None
+    """The commit that the user had checked out."""
+    commit: str | None = None
+    """The baseline commit inside. None where there is no repository."""
+    git_packs: list[str] = field(default_factory=list)
+    """The packs with that commit and its trees, and with the history if it was asked for."""
+    shallow: str = ""
+
+    @functools.cached_property
+    def rows(self) -> Rows:
+        return by_pack(self.files)
+
+    @functools.cached_property
+    def parents(self) -> set[str]:
+        return folders_above(self.files)
+
+    @functools.cached_property
+    def links(self) -> dict[str, Entry]:
+        return {path: entry for path, entry in self.files.items() if entry.mode == LINK}
+
+    @functools.cached_property
+    def spellings(self) -> dict[str, list[str]]:
+        """The files and the folders above them, by folded path."""
+        found = defaultdict(list)
+        for path in [*self.files, *self.parents]:
+            found[names.fold(path)].append(path)
+        return dict(found)
+
+    @property
+    def has_history(self) -> bool:
+        return len(self.git_packs) > 1
+
+    @property
+    def packs(self) -> list[str]:
+        return list(dict.fromkeys([*self.rows, *self.git_packs]))
+
+    def encode(self) -> bytes:
+        record = {each.name: getattr(self, each.name) for each in fields(self)}
+        return json.dumps({**record, "files": self.rows}, sort_keys=True).encode()
+
+    @classmethod
+    def stored(cls, name: str) -> Self:
+        file = store.shared() / f"{name}.json"
+        data = file.read_bytes() if file.exists() else b""
+        if hashlib.sha256(data).hexdigest() != name:
+            raise store.damaged(file)
+        record = json.loads(data)
+        record["files"] = {
+            path: Entry(mode, oid, size, pack, offset)
+            for pack, rows in record["files"].items()
+            for path, mode, oid, size, offset in rows
+        }
+        record["scopes"] = {
+            folder: [Outer(*each) for each in outer] for folder, outer in record["scopes"].items()
+        }
+        return cls(**record)

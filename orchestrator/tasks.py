@@ -1,0 +1,76 @@
+"""Every task on the host is AnyIO's, and lives in a block that waits for it.
+
+A cancellation stays in force until its block ends, so each later `await` raises it again. Clean-up
+that must wait for something does that inside `shielded`.
+"""
+
+import math
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+from functools import partial
+from typing import ParamSpec, TypeVar
+
+import anyio
+from anyio.abc import TaskGroup
+
+T = TypeVar("T")
+P = ParamSpec("P")
+
+
+@asynccontextmanager
+async def task_group() -> AsyncIterator[TaskGroup]:
+    """Raises the first failure as itself, so that callers can catch it by its class."""
+    try:
+        async with anyio.create_task_group() as tasks:
+            yield tasks
+        return
+    except BaseExceptionGroup as group:
+        first = group.exceptions[0]
+    try:
+        raise first
+    finally:
+        del first  # or its traceback would keep it, and all that its frames hold, in a cycle
+
+
+@asynccontextmanager
+async def background(*jobs: Callable[[], Awaitable[object]]) -> AsyncIterator[TaskGroup]:
+    """These jobs, and any that are added, run beside the block and are cancelled at its end."""
+    async with task_group() as tasks:
+        for job in jobs:
+            tasks.create_task(_run(job))
+        yield tasks
+        tasks.cancel()
+
+
+def shielded(seconds: float = math.inf) -> anyio.CancelScope:
+    """A block that no cancellation from outside cuts short. It is given up after `seconds`."""
+    return anyio.move_on_after(seconds, shield=True)
+
+
+async def in_thread(work: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+    """Once `work` has begun, a cancellation waits for it."""
+    return await anyio.to_thread.run_sync(partial(work, *args, **kwargs))
+
+
+class Signal:
+    """Wakes whoever waits for some state to change. It holds no state of its own."""
+
+    def __init__(self) -> None:
+        self._next: anyio.Event | None = None
+
+    def notify(self) -> None:
+        if self._next:
+            self._next.set()
+            self._next = None
+
+    async def wait(self) -> None:
+        self._next = self._next or anyio.Event()
+        await self._next.wait()
+
+    async def until(self, condition: Callable[[], object]) -> None:
+        while not condition():
+            await self.wait()
+
+
+async def _run(job: Callable[[], Awaitable[object]]) -> None:
+    await job()

@@ -1,0 +1,1 @@
+"""Reads the user's git checkout without running anything that it names."""

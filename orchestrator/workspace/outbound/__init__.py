@@ -1,0 +1,1 @@
+"""What comes back: the sandbox's files are looked at, checked and saved."""
