@@ -4,6 +4,7 @@ A cancellation stays in force until its block ends, so each later `await` raises
 that must wait for something does that inside `shielded`.
 """
 
+import logging
 import math
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
@@ -12,6 +13,8 @@ from typing import ParamSpec, TypeVar
 
 import anyio
 from anyio.abc import TaskGroup
+
+log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 P = ParamSpec("P")
@@ -25,7 +28,8 @@ async def task_group() -> AsyncIterator[TaskGroup]:
             yield tasks
         return
     except BaseExceptionGroup as group:
-        first = group.exceptions[0]
+        # Whoever awaits a task that has failed fails too, and that is not the cause.
+        first = min(group.exceptions, key=lambda error: isinstance(error, anyio.TaskFailed))
     try:
         raise first
     finally:
@@ -50,6 +54,11 @@ def shielded(seconds: float = math.inf) -> anyio.CancelScope:
 async def in_thread(work: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
     """Once `work` has begun, a cancellation waits for it."""
     return await anyio.to_thread.run_sync(partial(work, *args, **kwargs))
+
+
+def stage(name: str) -> None:
+    """Say that a step of a start begins. In the debug log these show where a slow one waits."""
+    log.debug("Stage: %s", name, extra={"stage": name})
 
 
 class Signal:

@@ -1,15 +1,16 @@
 """Joins a process in the sandbox to this command's stdin, stdout and stderr."""
 
-import asyncio
 import codecs
 import os
 from contextlib import suppress
+from functools import partial
 
 import anyio
 
 from orchestrator.cli.loop import read_stdin, write
 from orchestrator.cli.stdio import READER_GONE
 from orchestrator.egress.offline import TAIL
+from orchestrator.tasks import background, task_group
 from orchestrator.text import printable
 from orchestrator.wire.pipe import Stream
 from orchestrator.wire.process import Process, too_much_output
@@ -27,17 +28,14 @@ class Attendant:
         self._captured = {1: bytearray(), 2: bytearray()} if capture else {}
 
     async def attend(self, process: Process) -> int:
-        jobs = (self._feed(process), self._show(process.stdio, 1), self._show(process.stderr, 2))
-        tasks = [asyncio.create_task(job) for job in jobs]
         try:
-            await asyncio.gather(*tasks[1:])
-            return await process.wait()
+            async with background(partial(self._feed, process)):
+                async with task_group() as readers:
+                    readers.start_soon(self._show, process.stdio, 1)
+                    readers.start_soon(self._show, process.stderr, 2)
+                return await process.wait()
         except BrokenPipeError:  # as in `orchestrator exec -- yes | head`
             return READER_GONE
-        finally:
-            for task in tasks:
-                task.cancel()
-            await asyncio.gather(*tasks, return_exceptions=True)
 
     def captured(self) -> dict[str, str]:
         stdout, stderr = (data.decode(errors="replace") for data in self._captured.values())

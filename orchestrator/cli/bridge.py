@@ -1,9 +1,9 @@
 """Carries JSON lines between an SDK on this process's stdio and an agent in a sandbox."""
 
-import asyncio
 import json
 import os
 from collections.abc import Sequence
+from functools import partial
 
 from orchestrator.agent.command import translate
 from orchestrator.agent.process import AgentExited
@@ -12,7 +12,9 @@ from orchestrator.cli import output
 from orchestrator.cli.loop import read_stdin, write
 from orchestrator.errors import ConfigError, OrchestratorError
 from orchestrator.run.live import LiveRun
-from orchestrator.run.opening import Plan, open_run
+from orchestrator.run.plan import RunRequest
+from orchestrator.run.supervisor import open_run
+from orchestrator.tasks import background
 
 # An SDK hands over its whole environment. These are what it adds to say how the binary should act.
 _SDK_VARIABLES = (
@@ -24,10 +26,10 @@ _SDK_VARIABLES = (
 )
 
 
-async def bridge(plan: Plan, arguments: Sequence[str], names: Sequence[str]) -> int:
+async def bridge(asked: RunRequest, arguments: Sequence[str], names: Sequence[str]) -> int:
     """The exit code that the agent process gave."""
     variables = {name: os.environ[name] for name in (*_SDK_VARIABLES, *names) if name in os.environ}
-    command = translate(arguments, variables, plan.workspace, plan.config)
+    command = translate(arguments, variables, asked.workspace, asked.config)
     if command.argv.count("stream-json") < 2:
         raise ConfigError(
             "spawn speaks only the SDKs' protocol. Pass "
@@ -37,13 +39,11 @@ async def bridge(plan: Plan, arguments: Sequence[str], names: Sequence[str]) -> 
     if command.mirrors:
         from orchestrator.agent import sdk  # slow to import, and needed only for a session store
 
-        mirror_to = sdk.transcript_folder(plan.workspace, {})
+        mirror_to = sdk.transcript_folder(asked.workspace, {})
     try:
-        async with await open_run(await plan.following(command), command=command) as live:
-            session = await live.open_session(
-                command, variables={}, on_stderr=output.note, mirror_to=mirror_to
-            )
-            await _relay(live, session)
+        async with await open_run(asked, command) as live:
+            opening = partial(live.agents.open_session, command, variables={}, mirror_to=mirror_to)
+            await _relay(live, await live.do(partial(opening, on_stderr=output.note)))
     except AgentExited as error:
         output.note(f"error: {error.summary}")
         return error.exit_code or 1
@@ -51,15 +51,12 @@ async def bridge(plan: Plan, arguments: Sequence[str], names: Sequence[str]) -> 
 
 
 async def _relay(live: LiveRun, session: Session) -> None:
-    feeding = asyncio.create_task(_feed(live, session))
     try:
-        async for message in session.messages():
-            await write(1, json.dumps(message).encode() + b"\n")
+        async with background(partial(_feed, live, session)):
+            async for message in session.messages():
+                await write(1, json.dumps(message).encode() + b"\n")
     except BrokenPipeError:
         raise OrchestratorError("The SDK stopped reading, so the run was stopped.") from None
-    finally:
-        feeding.cancel()
-        await asyncio.wait([feeding])
 
 
 async def _feed(live: LiveRun, session: Session) -> None:
@@ -75,6 +72,6 @@ async def _feed(live: LiveRun, session: Session) -> None:
         await session.end_input()
     except OrchestratorError as error:
         if error is not session.error:
-            live.stop(error)
+            live.life.stop(error)
     except Exception as error:
-        live.stop(ConfigError(f"A line on stdin is not a message of the SDK's: {error}."))
+        live.life.stop(ConfigError(f"A line on stdin is not a message of the SDK's: {error}."))

@@ -38,22 +38,24 @@ def exec_(
     from orchestrator.cli import advice, output
     from orchestrator.cli.attend import Attendant
     from orchestrator.cli.loop import until_interrupted
-    from orchestrator.run.opening import Plan, open_run, workspace_folder
+    from orchestrator.run.plan import RunRequest, workspace_folder
+    from orchestrator.run.supervisor import open_run
 
     async def work() -> int:
         attendant = Attendant(config.limits.output, capture=as_json)
-        async with await open_run(Plan(config, workspace_folder(workspace), principal)) as live:
+        asked = RunRequest(config, workspace_folder(workspace), principal)
+        async with await open_run(asked) as live:
             code = await live.command(command, attendant.attend)
             live.egress.note_output(attendant.stderr_tail.decode(errors="replace"))
         changed = live.saver.changes.files
         if workspace is None and not attendant.fed:  # a filter needs no files
             advice.no_workspace()
         if as_json:
-            facts = {"run_id": live.run.id, "exit_code": code, "changed_files": changed}
+            facts = {"run_id": live.record.id, "exit_code": code, "changed_files": changed}
             output.print_json(facts | attendant.captured())
         elif changed:
             advice.list_files("Changed in the sandbox", changed)
-            advice.next_steps(live.run.id, had_workspace=workspace is not None)
+            advice.next_steps(live.record.id, had_workspace=workspace is not None)
         return code
 
     sys.exit(until_interrupted(work()))

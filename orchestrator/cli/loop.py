@@ -1,14 +1,15 @@
 """Runs a command's coroutine so that signals end it in good order, and gives it stdio."""
 
-import asyncio
 import contextlib
 import signal
-import threading
 from collections.abc import AsyncIterator, Callable, Coroutine
-from concurrent.futures import Future
 from typing import Any, TypeVar
 
+import anyio
+
 from orchestrator.cli import stdio
+from orchestrator.run import runloop
+from orchestrator.tasks import background
 
 T = TypeVar("T")
 
@@ -18,40 +19,30 @@ def until_interrupted(work: Coroutine[Any, Any, T]) -> T:
 
     A second signal ends the process at once. The closed pipe then removes the container.
     """
-    signals = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+    signals = [signal.SIGINT, signal.SIGTERM]
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as under nohup
+        signals.append(signal.SIGHUP)
 
-    async def main() -> T:
-        loop, task = asyncio.get_running_loop(), asyncio.create_task(work)
-
-        def interrupt() -> None:
-            task.cancel()
+    async def main() -> list[T]:
+        async def interrupt() -> None:
+            await anext(received)
             for number in signals:
                 signal.signal(number, signal.SIG_DFL)
+            tasks.cancel()
 
-        for number in signals:
-            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
-                loop.add_signal_handler(number, interrupt)
-        return await task
+        with anyio.open_signal_receiver(*signals) as received:
+            async with background(interrupt) as tasks:
+                return [await runloop.call(work)]
+        return []
 
-    try:
-        return asyncio.run(main())
-    except asyncio.CancelledError:
-        raise KeyboardInterrupt from None
+    if outcome := anyio.run(main):
+        return outcome[0]
+    raise KeyboardInterrupt
 
 
-def blocking(call: Callable[[], T]) -> "asyncio.Future[T]":
-    """Like `asyncio.to_thread`, but a call that never returns does not keep the process alive."""
-    future: Future[T] = Future()
-
-    def run() -> None:
-        if future.set_running_or_notify_cancel():
-            try:
-                future.set_result(call())
-            except BaseException as error:
-                future.set_exception(error)
-
-    threading.Thread(target=run, daemon=True).start()
-    return asyncio.wrap_future(future)
+async def blocking(call: Callable[[], T]) -> T:
+    """A call that never returns holds up neither a cancellation nor the end of the process."""
+    return await anyio.to_thread.run_sync(call, abandon_on_cancel=True)
 
 
 async def read_stdin() -> AsyncIterator[bytes]:

@@ -24,7 +24,7 @@ from orchestrator.text import one_line
 if TYPE_CHECKING:
     from orchestrator.config import SandboxConfig
     from orchestrator.principal import Principal
-    from orchestrator.run.opening import Plan
+    from orchestrator.run.plan import RunRequest
     from orchestrator.run.task import Outcome
 
 
@@ -66,9 +66,9 @@ def _task_options(command: Command) -> Command:
 @with_principal
 def run(config: SandboxConfig, principal: Principal, workspace: str | None, **task: Any) -> None:
     """Run one task in a sandbox. With - as PROMPT, read it from stdin."""
-    from orchestrator.run.opening import Plan, workspace_folder
+    from orchestrator.run.plan import RunRequest, workspace_folder
 
-    _perform(lambda: Plan(config, workspace_folder(workspace), principal), **task)
+    _perform(lambda: RunRequest(config, workspace_folder(workspace), principal), **task)
 
 
 @click.command()
@@ -79,15 +79,15 @@ def run(config: SandboxConfig, principal: Principal, workspace: str | None, **ta
 @with_include
 def resume(config: SandboxConfig, run: str, **task: Any) -> None:
     """Carry on a run's files and conversation in a new sandbox."""
-    from orchestrator.run.opening import Plan
+    from orchestrator.run.plan import RunRequest
 
     if click.get_current_context().params["include"]:
         output.note("A resumed run has its own files, so --include copies none in.", "yellow")
-    _perform(lambda: Plan(config, resume=run), **task)
+    _perform(lambda: RunRequest(config, resume=run), **task)
 
 
 def _perform(
-    make_plan: Callable[[], Plan],
+    make_request: Callable[[], RunRequest],
     prompt: str,
     attachments: tuple[str, ...],
     setup: str | None,
@@ -102,43 +102,43 @@ def _perform(
     from orchestrator.cli.loop import blocking, until_interrupted
     from orchestrator.cli.progress import Progress
     from orchestrator.gateway import upstream
-    from orchestrator.run.opening import open_run
-    from orchestrator.run.task import Outcome, perform, unattended
+    from orchestrator.run.supervisor import open_run
+    from orchestrator.run.task import Outcome, UnattendedTask, unattended
+    from orchestrator.tasks import task_group
 
-    outcome, progress = Outcome(None, Status.INTERRUPTED), Progress()
-    had_workspace, stdin_settled = False, "-" in (prompt, *attachments)
+    progress, task = Progress(), None
+    stdin_settled = "-" in (prompt, *attachments)
     if sys.stdin and sys.stdin.isatty() and sys.stderr.isatty():
         agent["can_use_tool"] = progress.ask
         warnings.filterwarnings("ignore", "can_use_tool")  # the policy's "ask" does reach it
 
-    async def work(plan: Plan, text: str) -> None:
-        nonlocal had_workspace, stdin_settled
-        await upstream.prepare(plan.config.gateway)  # a missing key should not wait for an image
-        importing = blocking(lambda: unattended(**agent))  # the SDK, while the container starts
-        live = await open_run(plan)
-        try:
-            options = await importing
-        except BaseException as error:
-            await live.aclose(error)
-            raise
-        had_workspace = live.workspace is not None
-        if not (had_workspace or plan.resume):
-            advice.no_workspace()
-        stdin_settled = stdin_settled or warn_of_unread_stdin()
-        with progress.shown():
-            await perform(
-                live, text, options, outcome, setup=setup, check=check, show=progress.on_message
-            )
+    async def work(asked: RunRequest, task: UnattendedTask) -> None:
+        nonlocal stdin_settled
+        await upstream.prepare(asked.config.gateway)  # a missing key should not wait for an image
+        async with task_group() as tasks:
+            # The SDK is imported while the container starts.
+            importing = tasks.start_soon(blocking, lambda: unattended(**agent))
+            async with await open_run(asked) as live:
+                options = await importing
+                if not (live.plan.workspace or asked.resume):
+                    advice.no_workspace()
+                stdin_settled = stdin_settled or warn_of_unread_stdin()
+                with progress.shown():
+                    await task.perform(live, options, progress.on_message)
 
     try:
-        plan = make_plan()
-        config = _with_artifacts(plan.config, artifacts)
-        plan = replace(plan, config=config, on_event=progress.on_event)
-        until_interrupted(work(plan, compose(prompt, attachments, config.gateway.request_size)))
+        asked = make_request()
+        config = _with_artifacts(asked.config, artifacts)
+        text = compose(prompt, attachments, config.gateway.request_size)
+        task = UnattendedTask(text, setup=setup, check=check)
+        until_interrupted(work(replace(asked, config=config, on_event=progress.on_event), task))
+        outcome = task.outcome()
     except OrchestratorError as error:
-        outcome.status, outcome.error = error.status, str(error)
+        outcome = task.outcome(error) if task else Outcome(None, error.status, error=str(error))
     except KeyboardInterrupt:
-        outcome.error = "The run was interrupted."
+        outcome = task.outcome() if task else Outcome(None, Status.INTERRUPTED)
+        outcome = replace(outcome, error="The run was interrupted.")
+    had_workspace = bool(task and task.run and task.run.plan.workspace)
     if outcome.run_id and not stdin_settled:  # a slow writer may have had nothing ready at first
         warn_of_unread_stdin()
     _report(outcome, str(progress), as_json, had_workspace)

@@ -42,7 +42,7 @@ def spawn(
     """Act as the claude process for the TypeScript SDK. Its ARGUMENTS go behind --."""
     from orchestrator.cli.bridge import bridge
     from orchestrator.cli.loop import until_interrupted
-    from orchestrator.run.opening import Plan, workspace_folder
+    from orchestrator.run.plan import RunRequest, workspace_folder
 
-    plan = Plan(config, workspace_folder(workspace), principal, drop_in=True)
-    sys.exit(until_interrupted(bridge(plan, arguments, names)))
+    asked = RunRequest(config, workspace_folder(workspace), principal, drop_in=True)
+    sys.exit(until_interrupted(bridge(asked, arguments, names)))

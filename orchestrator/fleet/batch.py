@@ -1,12 +1,11 @@
 """Runs many tasks, each in its own sandbox. However one of them ends, the rest go on."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
-import anyio
 import tenacity
 from claude_agent_sdk import ClaudeAgentOptions
 
@@ -19,9 +18,11 @@ from orchestrator.fleet.tasks import Task
 from orchestrator.gateway import upstream
 from orchestrator.principal import Principal
 from orchestrator.run import runloop
-from orchestrator.run.live import LiveRun, status_of
-from orchestrator.run.opening import Plan, open_run, workspace_folder
-from orchestrator.run.task import Outcome, perform, unattended
+from orchestrator.run.live import LiveRun
+from orchestrator.run.plan import RunRequest, workspace_folder
+from orchestrator.run.supervisor import open_run
+from orchestrator.run.task import UnattendedTask, unattended
+from orchestrator.tasks import task_group
 
 _ATTEMPTS = 3
 
@@ -57,12 +58,9 @@ async def run_batch(
             )
         batch = _Batch(config, options, principal, file, on_result)
         waiting = iter(checked)
-        try:
-            async with anyio.create_task_group() as workers:
-                for _ in checked[:jobs]:
-                    workers.start_soon(batch.work, waiting)
-        except BaseExceptionGroup as failures:
-            raise failures.exceptions[0] from None
+        async with task_group() as workers:
+            for _ in checked[:jobs]:
+                workers.start_soon(batch.work, waiting)
     return [batch.ended[task.id] for task in checked]
 
 
@@ -73,49 +71,50 @@ class _Batch:
     principal: Principal | None
     file: ResultsFile
     on_result: Callable[[TaskResult], None] | None
-
-    def __post_init__(self) -> None:
-        self.ended: dict[str, TaskResult] = {}
-        self._cap_reached: str | None = None
+    ended: dict[str, TaskResult] = field(default_factory=dict)
+    """Each task's result, as of its latest attempt."""
+    _cap_reached: str | None = None
 
     async def work(self, waiting: Iterator[Task]) -> None:
         for task in waiting:
-            result = self.file.finished(task) or TaskResult(None, Status.INTERRUPTED, id=task.id)
-            if not result.skipped:
+            if earlier := self.file.finished(task):
+                self.ended[task.id] = earlier
+            else:
                 try:
-                    await self._run(task, result)
+                    await self._run(task)
                 finally:
-                    self.file.add(task, result)
-            self.ended[task.id] = result
+                    self.file.add(task, self.ended[task.id])
             if self.on_result:
-                self.on_result(result)
+                self.on_result(self.ended[task.id])
 
-    async def _run(self, task: Task, result: TaskResult) -> None:
+    async def _run(self, task: Task) -> None:
+        status = Status.BUDGET_REACHED if self._cap_reached else Status.INTERRUPTED
+        self.ended[task.id] = TaskResult(None, status, error=self._cap_reached, id=task.id)
         if self._cap_reached:
-            result.status, result.error = Status.BUDGET_REACHED, self._cap_reached
             return
         # A task that failed would only be paid for twice. A sandbox that failed deserves a retry.
         await tenacity.AsyncRetrying(
-            retry=tenacity.retry_if_result(lambda _: result.status == Status.SANDBOX_FAILED),
+            retry=tenacity.retry_if_result(lambda status: status == Status.SANDBOX_FAILED),
             stop=tenacity.stop_after_attempt(_ATTEMPTS),
             wait=tenacity.wait_random_exponential(multiplier=0.5, max=5),
             retry_error_callback=lambda _: None,
-        )(self._attempt, task, result)
-        if result.status == Status.BUDGET_REACHED and "group_usd" in (result.error or ""):
-            self._cap_reached = result.error
+        )(self._attempt, task)
 
-    async def _attempt(self, task: Task, result: TaskResult) -> None:
-        outcome = Outcome(None, Status.INTERRUPTED)
+    async def _attempt(self, task: Task) -> Status:
+        attempt, error = UnattendedTask(task.prompt, setup=task.setup, check=task.check), None
         try:
             workspace = workspace_folder(task.workspace or self.options.cwd)
             command = None if task.setup else command_for(self.options, workspace, self.config)
-            plan = Plan(self.config, workspace, task.principal or self.principal)
-            live = await runloop.keep(open_run(plan, command=command), LiveRun.interrupt)
-            await perform(
-                live, task.prompt, self.options, outcome, setup=task.setup, check=task.check
-            )
-        except Exception as error:
-            outcome.status, outcome.error = status_of(error), str(error)
+            asked = RunRequest(self.config, workspace, task.principal or self.principal)
+            live = await runloop.keep(open_run(asked, command), LiveRun.interrupt)
+            await attempt.perform(live, self.options)
+        except Exception as raised:
+            error = raised
         finally:
-            outcome.cost_usd += result.cost_usd
-            vars(result).update(vars(outcome), attempts=result.attempts + 1)
+            outcome, before = attempt.outcome(error), self.ended[task.id]
+            facts = vars(replace(outcome, cost_usd=before.cost_usd + outcome.cost_usd))
+            self.ended[task.id] = TaskResult(**facts, id=task.id, attempts=before.attempts + 1)
+        fault = attempt.run.life.fault if attempt.run else None
+        if fault and "group_usd" in str(fault):  # SHIM
+            self._cap_reached = str(fault)
+        return outcome.status

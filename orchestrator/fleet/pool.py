@@ -1,6 +1,5 @@
 """Sandboxes started ahead of need. Each serves one run and is then destroyed."""
 
-import asyncio
 import logging
 import os
 from collections.abc import AsyncIterator, Callable, Mapping
@@ -8,20 +7,22 @@ from contextlib import asynccontextmanager, suppress
 from os import PathLike
 from typing import Any, Self
 
+import anyio
+import tenacity
+from anyio.abc import TaskStatus
 from claude_agent_sdk import ClaudeAgentOptions
 
 from orchestrator.agent.options import command_for
-from orchestrator.backends.teardown import to_its_end
 from orchestrator.config import SandboxConfig
-from orchestrator.errors import ConfigError, OrchestratorError
+from orchestrator.errors import ConfigError
 from orchestrator.gateway import upstream
 from orchestrator.principal import Principal
 from orchestrator.records.runs import RunStore
 from orchestrator.run import runloop
-from orchestrator.run.cell import Cell
-from orchestrator.run.opening import workspace_folder
-from orchestrator.run.sandbox import Sandbox, in_cell
-from orchestrator.workspace.inbound.source import Source
+from orchestrator.run.plan import workspace_folder
+from orchestrator.run.sandbox import Sandbox
+from orchestrator.run.spare import Spare
+from orchestrator.tasks import Signal, background, in_thread, shielded, task_group
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +30,7 @@ log = logging.getLogger(__name__)
 _IDLE_SECONDS = 30 * 60
 # Starting a container takes more CPU than a warm start does, so a refill lets that go first.
 _REFILL_DELAY = 0.3
-_RETRY_DELAYS = (1, 30)  # the first and the longest
+_LONGEST_RETRY_DELAY = 30
 
 
 class SandboxPool:
@@ -55,10 +56,11 @@ class SandboxPool:
         self._workspace = workspace_folder(workspace or options.cwd)
         self._command = command_for(options, self._workspace, self._config)
         self._size = size
-        self._idle: dict[Cell, asyncio.Event] = {}  # the event says that it has been claimed
-        self._keepers: list[asyncio.Task[None]] = []
-        self._fault: Exception | None = None
-        self._changed = asyncio.Event()
+        self._idle: list[Spare] = []
+        self._keeping: anyio.CancelScope | None = None  # while the pool is open
+        self._process: int | None = None  # until its last sandbox is gone
+        self._fault: BaseException | None = None
+        self._changed = Signal()
 
     async def __aenter__(self) -> Self:
         return await runloop.keep(self._open(), SandboxPool._close)
@@ -73,34 +75,6 @@ class SandboxPool:
     async def ready(self) -> None:
         """Wait until the pool is full. Raises what keeps it from filling."""
         await runloop.call(self._fill())
-
-    async def _open(self) -> Self:
-        # What a process does only once, so that the first run need not: migrations, TLS roots.
-        await asyncio.to_thread(RunStore, self._config.records)
-        with suppress(ConfigError):  # a client's options may yet bring the key
-            await upstream.prepare(self._config.gateway)
-        self._process = os.getpid()
-        self._keepers = [asyncio.create_task(self._keep_one()) for _ in range(self._size)]
-        return self
-
-    async def _close(self) -> None:
-        keepers, self._keepers = self._keepers, []
-
-        async def stop() -> None:
-            for keeper in keepers:
-                keeper.cancel()
-            await asyncio.gather(*keepers, return_exceptions=True)
-
-        self._changed.set()
-        await to_its_end(asyncio.create_task(stop()))
-
-    async def _fill(self) -> None:
-        while len(self._idle) < self._size:
-            self._require_open()
-            if self._fault:
-                raise self._fault
-            self._changed.clear()
-            await self._changed.wait()
 
     @asynccontextmanager
     async def acquire(
@@ -124,63 +98,96 @@ class SandboxPool:
             )
         sections = {"policy": policy, "budget": budget}
         changes = {name: dict(section) for name, section in sections.items() if section}
-        box = Sandbox(
-            self._config.changed(**changes) if changes else self._config,
-            workspace=workspace or self._workspace,
-            principal=principal,
-            on_event=on_event,
-        )
-        async with in_cell(box, self._claim):
+        config = self._config.changed(**changes) if changes else self._config
+        asked = {"workspace": workspace or self._workspace, "principal": principal}
+        async with _PooledSandbox(self._claim, config, on_event=on_event, **asked) as box:
             yield box
 
+    async def _open(self) -> Self:
+        # What a process does only once, so that the first run need not: migrations, TLS roots.
+        await in_thread(RunStore, self._config.records)
+        with suppress(ConfigError):  # a client's options may yet bring the key
+            await upstream.prepare(self._config.gateway)
+        await runloop.start(self._keep_full)
+        return self
+
+    async def _close(self) -> None:
+        if keeping := self._keeping:
+            self._keeping = None
+            keeping.cancel()
+        with shielded():
+            await self._changed.until(lambda: not self._process)
+
+    async def _fill(self) -> None:
+        while len(self._idle) < self._size:
+            self._require_open()
+            if self._fault:
+                raise self._fault
+            await self._changed.wait()
+
     def _require_open(self) -> None:
-        if not self._keepers:
+        if not self._keeping:
             raise ConfigError("The pool is not open. Use it in an `async with` block.")
         if self._process != os.getpid():
             raise ConfigError("This pool was opened before a fork. Open one in each process.")
 
-    def _claim(self) -> Cell | None:
-        cell = next((cell for cell in self._idle if cell.guest.alive), None)
-        if cell:
-            self._idle.pop(cell).set()
-        return cell
+    def _claim(self) -> Spare | None:
+        spare = next((spare for spare in self._idle if spare.container.guest.alive), None)
+        if spare:
+            self._idle.remove(spare)
+            self._changed.notify()
+        return spare
+
+    async def _keep_full(self, *, task_status: TaskStatus[None]) -> None:
+        try:
+            async with task_group() as keepers:
+                self._keeping, self._process = keepers.cancel_scope, os.getpid()
+                for _ in range(self._size):
+                    keepers.start_soon(self._keep_one)
+                task_status.started()
+        finally:
+            self._process = None
+            self._changed.notify()
 
     async def _keep_one(self) -> None:
-        delay, longest = _RETRY_DELAYS
+        """Each sandbox is replaced once it is claimed, dead or too old."""
+        retrying = tenacity.AsyncRetrying(
+            wait=tenacity.wait_exponential(max=_LONGEST_RETRY_DELAY),
+            retry=tenacity.retry_if_exception_type(Exception),
+            before_sleep=self._note_fault,
+        )
+        wanted = (self._config, self._workspace, self._command, _IDLE_SECONDS)
         while True:
-            try:
-                await self._offer_one()
-                delay = _RETRY_DELAYS[0]
-                await asyncio.sleep(_REFILL_DELAY)
-            except Exception as error:
-                log.warning("The pool could not start a sandbox, and will try again. %s", error)
-                self._fault = error
-                self._changed.set()
-                await asyncio.sleep(delay)
-                delay = min(2 * delay, longest)
+            await self._offer(await retrying(Spare.start, *wanted))
+            await anyio.sleep(_REFILL_DELAY)
 
-    async def _offer_one(self) -> None:
-        """Start a sandbox, and return once it is claimed, dead or too old."""
-        claimed = asyncio.Event()
-        cell = await Cell.start(self._config, idle_seconds=_IDLE_SECONDS)
-        ends = [asyncio.create_task(claimed.wait()), asyncio.create_task(cell.guest.wait_ended())]
+    async def _offer(self, spare: Spare) -> None:
+        async def watch() -> None:
+            await spare.container.guest.wait_ended()
+            offering.cancel()
+
+        self._idle.append(spare)
+        self._fault = None
+        self._changed.notify()
         try:
-            await self._prepare(cell)
-            self._idle[cell], self._fault = claimed, None
-            self._changed.set()
-            await asyncio.wait(ends, timeout=_IDLE_SECONDS, return_when=asyncio.FIRST_COMPLETED)
+            with anyio.move_on_after(_IDLE_SECONDS) as offering:
+                async with background(watch):
+                    await self._changed.until(lambda: spare not in self._idle)
         finally:
-            for end in ends:
-                end.cancel()
-            if not claimed.is_set():
-                self._idle.pop(cell, None)
-                await cell.destroy()
+            if spare in self._idle:
+                self._idle.remove(spare)
+                await spare.aclose()
 
-    async def _prepare(self, cell: Cell) -> None:
-        try:
-            if self._workspace:
-                await cell.load(await asyncio.to_thread(Source.scan, self._workspace, self._config))
-            if self._workspace or self._command.may_start_early:
-                await cell.start_agent_ahead(self._command)
-        except OrchestratorError as error:
-            raise await cell.explain(error) from None
+    def _note_fault(self, attempt: tenacity.RetryCallState) -> None:
+        self._fault = attempt.outcome.exception() if attempt.outcome else None
+        log.warning("The pool could not start a sandbox, and will try again. %s", self._fault)
+        self._changed.notify()
+
+
+class _PooledSandbox(Sandbox):
+    def __init__(self, claim: Callable[[], Spare | None], *given: Any, **named: Any) -> None:
+        super().__init__(*given, **named)
+        self._from_pool = claim
+
+    def _claim(self) -> Spare | None:
+        return self._from_pool()

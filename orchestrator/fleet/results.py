@@ -5,6 +5,7 @@ import json
 import logging
 import os
 import secrets
+from contextlib import ExitStack
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Self
@@ -56,11 +57,10 @@ class ResultsFile:
                 raise ConfigError(
                     f"Cannot open {self._path}: {error.strerror}. Name another results file."
                 ) from None
-            try:
+            with ExitStack() as on_failure:
+                on_failure.push(self._file)
                 self._take_over(self._path, is_new)
-            except BaseException:
-                self._file.close()
-                raise
+                on_failure.pop_all()
         return self
 
     def __exit__(self, *_: object) -> None:

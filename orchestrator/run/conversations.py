@@ -3,12 +3,12 @@
 A principal finds only their own conversations.
 """
 
-import asyncio
 import logging
 from collections.abc import Awaitable, Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
-from pathlib import Path
+
+import anyio
 
 from orchestrator.agent import calls, transcripts
 from orchestrator.agent.command import Command
@@ -16,12 +16,12 @@ from orchestrator.agent.messages import Json, table
 from orchestrator.agent.rewind import as_told, close_turn
 from orchestrator.agent.side_files import SideFiles
 from orchestrator.agent.transcripts import Conversation, Transcript
-from orchestrator.config import SandboxConfig
 from orchestrator.errors import ConfigError, LimitError, OrchestratorError
-from orchestrator.principal import Principal
 from orchestrator.records.run import Run
 from orchestrator.records.runs import RunRecord, RunStore
+from orchestrator.run.plan import Plan, earlier_run
 from orchestrator.run.resuming import Resumed, resume
+from orchestrator.tasks import in_thread
 from orchestrator.text import one_line, some
 from orchestrator.wire.guest import Guest
 
@@ -34,37 +34,14 @@ Found = tuple[RunRecord | None, str | None, Resumed]
 """The run that has a conversation's side files, the conversation's id, and the conversation."""
 
 
-def earlier_run(
-    config: SandboxConfig, principal: Principal, command: Command, workspace: Path | None
-) -> RunRecord | None:
-    """The run that holds the conversation which `command` resumes or continues."""
-    if command.resume is not None:
-        return RunStore(config.records).latest(principal, session_id=command.resume)
-    if command.continues:
-        return RunStore(config.records).latest(principal, workspace=str(workspace or ""))
-    return None
-
-
 class Conversations:
-    def __init__(
-        self,
-        config: SandboxConfig,
-        run: Run,
-        guest: Guest,
-        workspace: Path | None,
-        parent: RunRecord | None,
-        lineage: Sequence[str],
-    ) -> None:
+    def __init__(self, plan: Plan, run: Run, guest: Guest, lineage: Sequence[str]) -> None:
         """`lineage` holds the runs whose files this one started from."""
-        self._lineage = lineage
-        self._guest = guest
-        self._config = config
-        self._run = run
-        self._workspace = workspace
-        self._parent = parent
-        self._transcript = Transcript(run.folder, config.limits.transcript)
-        self._side_files = SideFiles(guest, run.folder, config.limits)
-        self._saving = asyncio.Lock()
+        self._run, self._guest, self._lineage = run, guest, lineage
+        self._config, self._workspace, self._parent = plan.config, plan.folder, plan.parent
+        self._transcript = Transcript(run.folder, plan.config.limits.transcript)
+        self._side_files = SideFiles(guest, run.folder, plan.config.limits)
+        self._saving = anyio.Lock()
         self._warned = self._prompt_stored = False
         self._sessions: list[str] = []
         self._prompt: str | None = None
@@ -84,23 +61,24 @@ class Conversations:
             if len(self._sessions) == _MAX_SESSIONS:
                 raise LimitError(f"A run may hold {_MAX_SESSIONS} conversations. Start another.")
             self._sessions.append(session_id)
-            await asyncio.to_thread(self._run.update, session_id=session_id, prompt=self._prompt)
+            await in_thread(self._run.update, session_id=session_id, prompt=self._prompt)
             self._prompt_stored = self._prompt is not None
         elif self._sessions and self._prompt and not self._prompt_stored:  # it was resumed
             self._prompt_stored = True
-            await asyncio.to_thread(self._run.update, prompt=self._prompt)
+            await in_thread(self._run.update, prompt=self._prompt)
 
     async def secure(self) -> None:
         """Make the transcript so far survive a power cut."""
-        await asyncio.to_thread(self._transcript.secure)
+        await in_thread(self._transcript.secure)
 
     async def save_side_files(self) -> None:
         """The work and the conversation are whole without them, so a failure only warns."""
         if not self._sessions:
             return
         try:
-            async with self._saving, asyncio.timeout(_SIDE_FILES_SECONDS):
-                await self._side_files.save()
+            async with self._saving:
+                with anyio.fail_after(_SIDE_FILES_SECONDS):
+                    await self._side_files.save()
         except (OrchestratorError, OSError) as error:
             if self._guest.alive and not self._warned:
                 self._warned = True
@@ -127,7 +105,7 @@ class Conversations:
         find = (
             partial(self._from_store, *stored) if stored else partial(self._find, command, parent)
         )
-        record, session_id, resumed = await asyncio.to_thread(find)
+        record, session_id, resumed = await in_thread(find)
         conversation, briefing = resumed.conversation, "\n".join(resumed.for_agent)
         if resumed.undone:
             self._run.trail.record("conversation.rewound", calls_lost=resumed.undone)

@@ -2,17 +2,21 @@
 
 import logging
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import AsyncIterator, Mapping
+from contextlib import aclosing, asynccontextmanager
 from typing import TYPE_CHECKING
 
 from anyio.abc import ByteStream
 
+from orchestrator.config import SandboxConfig
 from orchestrator.egress import offline
-from orchestrator.errors import LimitError
 from orchestrator.gateway.server import Gateway
 from orchestrator.layout import GATEWAY_PORT, PROXY_PORT
 from orchestrator.records.run import Run
-from orchestrator.run.cell import Cell
+from orchestrator.run.container import BootedContainer, cut_off
+from orchestrator.run.lifecycle import Lifecycle
+from orchestrator.run.plan import Plan
+from orchestrator.tasks import shielded
 
 if TYPE_CHECKING:
     from orchestrator.proxy.proxy import Proxy
@@ -23,17 +27,33 @@ log = logging.getLogger(__name__)
 _BY_NAME = re.compile(r"--allow-host \S+\.(?!localhost\b)[a-z][\w-]*(:\d+)?")
 
 
-class Egress:
-    """Opens them for this run, with its principal, budget and audit trail."""
+@asynccontextmanager
+async def open_egress(
+    plan: Plan, record: Run, container: BootedContainer, life: Lifecycle
+) -> AsyncIterator["Egress"]:
+    """They are open for this block, with the run's principal, budget and audit trail."""
+    guest = container.guest
+    guest.memory.stop_with(life.stop)
+    async with (
+        aclosing(Gateway(plan.config, record, life.stop, guest.memory)) as gateway,
+        aclosing(Egress(plan.config, record, container, gateway)) as egress,
+    ):
+        guest.listen(PROXY_PORT, egress.serve_proxy)
+        guest.listen(GATEWAY_PORT, gateway.serve)
+        try:
+            yield egress
+        finally:
+            cut_off(guest)
 
-    def __init__(self, cell: Cell, run: Run, on_limit: Callable[[LimitError], None]) -> None:
-        cell.guest.memory.on_stop = on_limit
-        self.gateway = Gateway(cell.config, run, on_limit, cell.guest.memory)
-        self._cell, self._run = cell, run
-        self._proxy = self._open_proxy(cell.proxy) if cell.proxy else None
-        self._hints = None if cell.proxy else offline.Hints()
-        cell.guest.listen(PROXY_PORT, self._serve_proxy)
-        cell.guest.listen(GATEWAY_PORT, self.gateway.serve)
+
+class Egress:
+    def __init__(
+        self, config: SandboxConfig, record: Run, container: BootedContainer, gateway: Gateway
+    ) -> None:
+        self.gateway = gateway
+        self._config, self._record, self._guest = config, record, container.guest
+        self._proxy = self._open_proxy(container.proxy) if container.proxy else None
+        self._hints = None if container.proxy else offline.Hints()
 
     async def use_model_settings(self, variables: Mapping[str, str]) -> None:
         """Take the key and base URL that a program gave. Raises if there is no key at all."""
@@ -59,20 +79,16 @@ class Egress:
             )
 
     async def aclose(self) -> None:
-        self._cell.cut_off()
-        self._cell.guest.drop_connections()
-        try:
-            await self.gateway.aclose()
-        finally:
-            if self._proxy:
+        if self._proxy:
+            with shielded():
                 await self._proxy.aclose()
 
     def _open_proxy(self, setup: "Setup") -> "Proxy":
         from orchestrator.proxy.proxy import Proxy
 
-        return Proxy(self._cell.config, self._run, setup, self._cell.guest)
+        return Proxy(self._config, self._record, setup, self._guest)
 
-    async def _serve_proxy(self, stream: ByteStream) -> None:
+    async def serve_proxy(self, stream: ByteStream) -> None:
         if not self._proxy:  # the network is off, and most such runs never come here
             from orchestrator.proxy.setup import prepare_offline
 

@@ -5,15 +5,15 @@ from collections.abc import AsyncIterable, AsyncIterator, Callable
 from contextlib import suppress
 from typing import Any
 
-import anyio
 import claude_agent_sdk
 from claude_agent_sdk import ClaudeAgentOptions, Message, Transport
 
 from orchestrator.config import SandboxConfig
 from orchestrator.errors import ConfigError
 from orchestrator.principal import Principal
-from orchestrator.run.opening import Plan, workspace_folder
+from orchestrator.run.plan import RunRequest, workspace_folder
 from orchestrator.run.transport import SandboxTransport
+from orchestrator.tasks import shielded
 
 
 def spawn_claude_code_process(
@@ -30,8 +30,8 @@ def spawn_claude_code_process(
     """
     options = options or ClaudeAgentOptions()
     config, workspace = config or SandboxConfig.load(), workspace_folder(options.cwd)
-    plan = Plan(config, workspace, principal, on_event=on_event, drop_in=True)
-    return SandboxTransport(options, plan)
+    asked = RunRequest(config, workspace, principal, on_event=on_event, drop_in=True)
+    return SandboxTransport(options, asked)
 
 
 async def query(
@@ -54,7 +54,7 @@ async def query(
     finally:
         # After a `break` the SDK leaves its three generators to the garbage collector, which may
         # come too late. With the transport closed, they soon reach their own ends.
-        with anyio.CancelScope(shield=True):
+        with shielded():
             try:
                 await transport.close()
             finally:

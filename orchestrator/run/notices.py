@@ -5,10 +5,10 @@ Each thing is a warning once in a process, and a debug line after that.
 
 import logging
 import os
-from pathlib import Path
 
 from orchestrator.agent import transcripts
 from orchestrator.agent.messages import Json
+from orchestrator.run.plan import Plan
 from orchestrator.text import some
 from orchestrator.workspace.changes import Changes
 
@@ -27,14 +27,16 @@ _said_in_process: set[str] = set()
 
 
 class Notices:
-    def __init__(self, run_id: str, workspace: Path | None, starts_empty: bool) -> None:
-        self._run_id = run_id
-        self._workspace = workspace
-        self._to_say = {"copy", "empty"} if starts_empty else {"copy"}
+    """For any other program, it says nothing."""
 
-    def note_settings_skipped(self) -> None:
-        folder = self._workspace
-        if found := [n for n in _PROJECT_SETTINGS if folder and os.path.lexists(folder / n)]:
+    def __init__(self, plan: Plan, run_id: str) -> None:
+        self._run_id, self._workspace = run_id, (folder := plan.folder)
+        self._to_say = {"copy"} if plan.drop_in else set()
+        if plan.drop_in and not (folder or plan.parent):
+            self._to_say.add("empty")
+        skips = plan.drop_in and plan.command and plan.command.skips_project_settings
+        found = [n for n in _PROJECT_SETTINGS if skips and folder and os.path.lexists(folder / n)]
+        if found:
             self._say(
                 "settings",
                 f"The workspace's {some(found)} will not be loaded, since a repository's settings "

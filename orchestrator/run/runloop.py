@@ -3,72 +3,101 @@
 A program's own loop is no safe home for a run. When `asyncio.run` returns, it cancels every task
 at once, the pipe's too, and the work could no longer be saved. That loop may also be Trio's, be
 blocked by a hook, or stop for good. So the program's loop only asks, and waits for the answer.
+
+Every task here descends from one task group, and is cancelled only through its cancel scope.
 """
 
 import asyncio
-import concurrent.futures.thread
 import functools
 import logging
 import os
 import threading
 from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine
+from concurrent.futures import Future
 from contextlib import suppress
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import anyio
 import sniffio
+from anyio.abc import TaskGroup, TaskStatus
 
-from orchestrator.errors import ConfigError
+from orchestrator.tasks import shielded, task_group
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 Work = Coroutine[Any, Any, T]
 
-_calls: set[asyncio.Task[Any]] = set()
+
+class _Home(NamedTuple):
+    loop: asyncio.AbstractEventLoop
+    thread: threading.Thread
+    tasks: TaskGroup
+
+
+_calls: dict[Work[Any], anyio.TaskHandle[None]] = {}
 _endings: dict[object, Callable[[], Work[None]]] = {}  # how to end each thing that is kept
 _watches: dict[object, AsyncGenerator[None, None]] = {}
 _starting = threading.Lock()
 
 
-def loop() -> asyncio.AbstractEventLoop:
+def home() -> _Home:
     with _starting:
-        return _start(os.getpid())  # a forked child has the loop, but not its thread
+        return _make_home(os.getpid())  # a forked child has the loop, but not its thread
 
 
-async def call(work: Work[T], on: asyncio.AbstractEventLoop | None = None) -> T:
+async def call(work: Work[T]) -> T:
     """Do `work` on the runs' loop. A cancellation is passed on, and waits for `work` to end."""
-    home = on or loop()
-    if sniffio.current_async_library() == "asyncio" and asyncio.get_running_loop() is home:
+    loop, thread, tasks = home()
+    if threading.current_thread() is thread:
         return await work
-    if home is not loop():
-        work.close()
-        raise ConfigError("This sandbox was opened before a fork. Open one in each process.")
-    post, ended = _poster(), anyio.Event()
-    started: list[asyncio.Task[T]] = []
+    post, ended, outcomes = _poster(), anyio.Event(), [Future[T]()]
 
-    def start() -> None:
+    async def attend() -> None:
+        try:
+            outcomes[0].set_result(await work)
+        except BaseException as error:  # all of it is the caller's, and none is the other runs'
+            outcomes[0].set_exception(error)
+        del _calls[work]
+        post(ended.set)
+
+    def begin() -> None:
         sniffio.current_async_library_cvar.set("asyncio")  # in a copy of the caller's context
-        started.append(task := home.create_task(work))
-        _calls.add(task)
-        task.add_done_callback(_calls.discard)
-        task.add_done_callback(lambda _: post(ended.set))
+        _calls[work] = tasks.start_soon(attend)
+
+    def cancel() -> None:
+        if work in _calls:
+            _calls[work].cancel()
 
     interruptions = _interruptions()
-    home.call_soon_threadsafe(start)
+    loop.call_soon_threadsafe(begin)
     try:
         await ended.wait()
     except interruptions:
-        # One turn later, so that `work` has begun and its `finally` blocks count.
-        home.call_soon_threadsafe(home.call_soon, lambda: started[0].cancel())
-        with anyio.CancelScope(shield=True):
+        loop.call_soon_threadsafe(cancel)
+        with shielded():
             while not ended.is_set():
-                with suppress(asyncio.CancelledError):
+                with suppress(asyncio.CancelledError):  # a program's `Task.cancel` knows no shield
                     await ended.wait()
-        if not started[0].cancelled():
-            started[0].exception()  # the cancellation is what the caller hears of
         raise
-    return started.pop().result()
+    return outcomes.pop().result()  # popped, or an error's traceback would keep the error
+
+
+async def start(life: Callable[..., Work[None]]) -> Any:
+    """As `TaskGroup.start`, for a task that outlives its caller. Await this on the runs' loop."""
+
+    async def apart(*, task_status: TaskStatus[Any]) -> None:
+        started = []
+        try:
+            async with task_group() as own:
+                started.append(await own.start(life))
+                task_status.started(started[0])
+        except Exception:
+            if not started:
+                raise
+            log.exception("A sandbox's task failed.")  # which must not end the others
+
+    return await home().tasks.start(apart)
 
 
 async def keep(opening: Work[T], abandon: Callable[[T], Work[None]]) -> T:
@@ -110,20 +139,27 @@ def handing_back(callback: Callable[[T], object]) -> Callable[[T], Awaitable[obj
     """A program's callback, made callable from the runs' loop. It still runs on the program's."""
     post = _poster()
 
-    def hand_back(value: T) -> Awaitable[object]:
-        outcome: concurrent.futures.Future[object] = concurrent.futures.Future()
-        outcome.set_running_or_notify_cancel()
+    async def hand_back(value: T) -> object:
+        post_home, done, outcome = _poster(), anyio.Event(), Future[object]()
 
         def run() -> None:
             try:
                 outcome.set_result(callback(value))
             except Exception as error:
                 outcome.set_exception(error)
+            post_home(done.set)
 
         post(run)
-        return asyncio.wrap_future(outcome)
+        await done.wait()
+        return outcome.result()
 
     return hand_back
+
+
+def cancelling() -> bool:
+    """Whether asyncio is cancelling the program's task."""
+    task = asyncio.current_task() if sniffio.current_async_library() == "asyncio" else None
+    return bool(task and task.cancelling())
 
 
 async def _watch(thing: object) -> AsyncGenerator[None, None]:
@@ -143,6 +179,16 @@ async def _abandon(thing: object) -> None:
         log.warning("%s", error)
     finally:
         _endings.pop(thing, None)
+
+
+async def _end_all() -> None:
+    for handle in (unfinished := list(_calls.values())):
+        handle.cancel()
+    for handle in unfinished:
+        await handle.wait()
+    async with task_group() as tasks:
+        for thing in list(_endings):
+            tasks.start_soon(_abandon, thing)
 
 
 def _interruptions() -> tuple[type[BaseException], ...]:
@@ -167,28 +213,22 @@ def _poster() -> Callable[[Callable[[], object]], None]:
 
 
 @functools.cache
-def _start(process: int) -> asyncio.AbstractEventLoop:
-    home = asyncio.new_event_loop()
-    for inherited in (_calls, _endings):
-        inherited.clear()
-    forever = home.create_task(asyncio.Event().wait())
+def _make_home(process: int) -> _Home:
+    _calls.clear()
+    _endings.clear()
+    ready = Future[_Home]()
 
-    def serve() -> None:
-        while True:
-            with suppress(SystemExit, KeyboardInterrupt):  # raised by `on_event`, they end a task
-                home.run_until_complete(forever)
-
-    async def end_all() -> None:
-        for task in (unfinished := [task for task in _calls if task.get_loop() is home]):
-            task.cancel()
-        await asyncio.gather(*unfinished, return_exceptions=True)
-        await asyncio.gather(*map(_abandon, list(_endings)))
+    async def root() -> None:
+        async with anyio.create_task_group() as tasks:
+            ready.set_result(_Home(asyncio.get_running_loop(), threading.current_thread(), tasks))
+            await anyio.sleep_forever()
 
     def at_exit() -> None:
         if os.getpid() == process:
-            asyncio.run_coroutine_threadsafe(end_all(), home).result()
+            asyncio.run_coroutine_threadsafe(_end_all(), ready.result().loop).result()
 
-    threading.Thread(target=serve, name="orchestrator", daemon=True).start()
-    # Saving needs thread pools, which refuse work by the time that `atexit` calls anything.
+    # Its worker threads are daemons too, so none that waits for stdin keeps the process alive.
+    threading.Thread(target=asyncio.run, args=[root()], name="orchestrator", daemon=True).start()
+    # By the time that `atexit` calls anything, saving could no longer start a thread.
     threading._register_atexit(at_exit)  # type: ignore[attr-defined]
-    return home
+    return ready.result()

@@ -1,6 +1,5 @@
 """`Sandbox`: one run that a program owns."""
 
-import asyncio
 import posixpath
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager
@@ -8,15 +7,18 @@ from dataclasses import dataclass
 from os import PathLike
 from typing import TYPE_CHECKING, Any, Self
 
+import anyio
+
 from orchestrator.backends.base import Isolation
 from orchestrator.config import SandboxConfig
 from orchestrator.errors import ConfigError, LimitError, Status
 from orchestrator.layout import WORKSPACE
 from orchestrator.principal import Principal
 from orchestrator.run import runloop
-from orchestrator.run.cell import Cell
 from orchestrator.run.live import LiveRun
-from orchestrator.run.opening import Plan, open_run, workspace_folder
+from orchestrator.run.plan import RunRequest, workspace_folder
+from orchestrator.run.spare import Spare
+from orchestrator.run.supervisor import open_run
 from orchestrator.wire.process import Completed, Process
 from orchestrator.workspace.changes import Changes
 
@@ -50,19 +52,14 @@ class Sandbox:
         resume: str | None = None,
         on_event: Callable[[dict[str, Any]], None] | None = None,
     ) -> None:
-        folder = workspace_folder(workspace)
-        self._plan = Plan(config or SandboxConfig.load(), folder, principal, resume, on_event)
-        self._claim: Callable[[], Cell | None] = lambda: None  # a pool's cell, started ahead
+        folder, config = workspace_folder(workspace), config or SandboxConfig.load()
+        self._asked = RunRequest(config, folder, principal, resume, on_event)
         self._run: LiveRun | None = None
 
     async def __aenter__(self) -> Self:
         if self._run:
             raise ConfigError("A Sandbox is used once. Make a new one.")
-
-        async def opening() -> LiveRun:
-            return await open_run(self._plan, self._claim())
-
-        self._run = await runloop.keep(opening(), LiveRun.interrupt)
+        self._run = await runloop.keep(open_run(self._asked, None, self._claim), LiveRun.interrupt)
         return self
 
     async def __aexit__(self, _: object, error: BaseException | None, __: object) -> None:
@@ -70,12 +67,12 @@ class Sandbox:
 
     @property
     def run_id(self) -> str:
-        return self._live.run.id
+        return self._live.record.id
 
     @property
     def status(self) -> Status:
         """Final once the block has ended."""
-        return self._live.status
+        return self._live.life.status
 
     @property
     def cost_usd(self) -> float:
@@ -84,7 +81,7 @@ class Sandbox:
 
     @property
     def isolation(self) -> Isolation:
-        return self._live.cell.container.isolation
+        return self._live.container.launched.isolation
 
     @asynccontextmanager
     async def client(
@@ -116,8 +113,8 @@ class Sandbox:
 
         async def attend(process: Process) -> Completed:
             try:
-                async with asyncio.timeout(timeout):
-                    return await process.communicate(data, limit=self._plan.config.limits.output)
+                with anyio.fail_after(timeout):
+                    return await process.communicate(data, limit=self._asked.config.limits.output)
             except TimeoutError:
                 message = f"{argv[0]} was stopped at its timeout of {timeout:g} s."
                 raise LimitError(message, Status.TIMED_OUT) from None
@@ -130,19 +127,11 @@ class Sandbox:
 
     async def read_file(self, path: str | PathLike[str]) -> bytes:
         """A relative path starts at the workspace."""
-        live = self._live
-        return await live.guard(live.cell.guest.read_file(str(path), live.config.limits.output))
+        return await self._live.read_file(str(path))
 
     async def write_file(self, path: str | PathLike[str], data: str | bytes) -> None:
         """Missing folders are made."""
-        cell, content = self._live.cell, data.encode() if isinstance(data, str) else data
-
-        async def write() -> None:
-            cell.discard_waiting_agent()  # it would not see the file
-            await cell.guest.write_file(str(path), content)
-            self._live.saver.note_change()
-
-        await self._live.guard(write())
+        await self._live.write_file(str(path), data.encode() if isinstance(data, str) else data)
 
     async def changes(self) -> Changes:
         """What differs from the workspace as it went in. After the run, its last save."""
@@ -154,8 +143,6 @@ class Sandbox:
             raise ConfigError("The Sandbox has not started. Use it in an `async with` block.")
         return self._run
 
-
-def in_cell(box: Sandbox, claim: Callable[[], Cell | None]) -> Sandbox:
-    """Have `box` claim a container that was started ahead."""
-    box._claim = claim
-    return box
+    def _claim(self) -> Spare | None:
+        """A pool's sandbox takes a container that was started ahead."""
+        return None

@@ -4,24 +4,29 @@ When a call ends, one task looks at the files while the model thinks, and the ne
 that if it must. Another task stores the picture once the transcript has come as far.
 """
 
-import asyncio
 import itertools
 import logging
 import math
 import time
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import partial
+
+import anyio
 
 from orchestrator.agent import calls
 from orchestrator.agent.messages import Json
 from orchestrator.errors import LimitError, OrchestratorError, SandboxError
 from orchestrator.records.run import Run
-from orchestrator.run.cell import GRACE_SECONDS, Cell
+from orchestrator.run.container import GRACE_SECONDS
 from orchestrator.run.conversations import Conversations
+from orchestrator.run.plan import Plan
 from orchestrator.store.saves import Checkpoint
+from orchestrator.tasks import Signal, background
 from orchestrator.text import some
+from orchestrator.wire.guest import Guest
 from orchestrator.workspace.changes import Changes
+from orchestrator.workspace.inbound.session import Workspace
 from orchestrator.workspace.outbound.picture import Picture
 
 log = logging.getLogger(__name__)
@@ -42,19 +47,19 @@ class _Moment:
 
 
 class Saver:
-    def __init__(self, cell: Cell, run: Run, conversations: Conversations) -> None:
-        assert cell.workspace is not None
-        self._cell, self._run, self._conversations = cell, run, conversations
-        self._keeper = cell.workspace.keeper(run.folder)
+    def __init__(
+        self, plan: Plan, run: Run, guest: Guest, files: Workspace, conversations: Conversations
+    ) -> None:
+        self._run, self._guest, self._conversations = run, guest, conversations
+        self._every = plan.config.workspace.save_every
+        self._keeper = files.keeper(run.folder)
         self._calls = calls.Calls()
         self._numbers = itertools.count(1)
         self._newest: _Moment | None = None
         self._stored = 0  # the number of the moment that is on disk
-        self._storing = asyncio.Lock()
-        self._look_due, self._looked = asyncio.Event(), asyncio.Event()
-        self._store_due, self._transcript_grew = asyncio.Event(), asyncio.Event()
-        self._looked.set()
-        self._looks_are_slow = False
+        self._storing = anyio.Lock()
+        self._look_due = self._store_due = self._calls_wait = self._looks_are_slow = False
+        self._changed = Signal()  # any of those, or the transcript
         self._complaint = ""
 
     @property
@@ -64,14 +69,13 @@ class Saver:
 
     def note_change(self) -> None:
         """Something may have written."""
-        self._look_due.set()
-        if not self._looks_are_slow:
-            self._looked.clear()
+        self._look_due, self._calls_wait = True, not self._looks_are_slow
+        self._changed.notify()
 
     def note_results(self, entries: list[Json], *, transcribed: bool) -> None:
         if self._calls.end(calls.results(entries), transcribed=transcribed):
             self.note_change()
-        self._transcript_grew.set()
+        self._changed.notify()
 
     async def inherit(self, earlier_calls: Iterable[str]) -> None:
         """Save before a resumed conversation is recorded, so that it is never without its files."""
@@ -81,16 +85,16 @@ class Saver:
     async def before_call(self, call: str) -> None:
         if not self._calls.begun:
             self.note_change()
-        with suppress(TimeoutError):
-            async with asyncio.timeout(_CALL_WAITS_SECONDS):
-                await self._looked.wait()
+        await self._wait(_CALL_WAITS_SECONDS, lambda: not self._calls_wait)
         self._calls.begin(call)
 
-    async def follow(self) -> None:
+    async def follow(self, stop: Callable[[OrchestratorError], None]) -> None:
         """Make checkpoints until cancelled."""
-        async with asyncio.TaskGroup() as tasks:
-            tasks.create_task(self._keep_looking())
-            tasks.create_task(self._keep_storing())
+        try:
+            async with background(self._keep_looking):
+                await self._keep_storing()
+        except Exception as error:
+            stop(SandboxError(f"No more checkpoints could be made: {error!r}"))
 
     async def save(self, *, last: bool = False) -> Changes:
         """Save now. If not all of it fits, what fits is saved and then the limit is raised."""
@@ -111,10 +115,6 @@ class Saver:
 
     async def salvage(self) -> None:
         """Unless the last save was made, store what the host has seen, and say what is lost."""
-        with suppress(OrchestratorError):  # the run has a fault to report already
-            await self._salvage()
-
-    async def _salvage(self) -> None:
         newest = self._newest
         if newest and (not self._stored or self._calls.transcribed(newest.checkpoint.calls)):
             await self._offer(newest)
@@ -137,7 +137,7 @@ class Saver:
     async def _look(self, *, afresh: bool, thorough: bool = False) -> _Moment:
         ended, begun, idle = list(self._calls.ended), self._calls.begun, not self._calls.under_way
         try:
-            async with asyncio.timeout(_SAVE_SECONDS):
+            with anyio.fail_after(_SAVE_SECONDS):
                 picture = await self._keeper.look(afresh=afresh, thorough=thorough)
         except TimeoutError:
             raise SandboxError(
@@ -161,40 +161,34 @@ class Saver:
             self._stored = moment.number
 
     async def _keep_looking(self) -> None:
-        every = self._cell.config.workspace.save_every
-        whole_at = time.monotonic() + min(every, _FIRST_SAVE_SECONDS)
+        whole_at = time.monotonic() + min(self._every, _FIRST_SAVE_SECONDS)
         while True:
-            with suppress(TimeoutError):
-                async with asyncio.timeout(whole_at - time.monotonic()):
-                    await self._look_due.wait()
-            self._look_due.clear()
+            await self._wait(whole_at - time.monotonic(), lambda: self._look_due)
+            self._look_due = False
             began = time.monotonic()
             afresh = began >= whole_at or self._newest is None
             try:
                 await self._look(afresh=afresh)
-                self._store_due.set()
+                self._store_due = True
             except OrchestratorError as error:
                 self._complain(error)
             took = time.monotonic() - began
-            whole_at = began + took + every if afresh else whole_at
+            whole_at = began + took + self._every if afresh else whole_at
             self._looks_are_slow = took > _CALL_WAITS_SECONDS and not afresh
-            if self._looks_are_slow or not self._look_due.is_set():
-                self._looked.set()
+            if self._looks_are_slow or not self._look_due:
+                self._calls_wait = False
+            self._changed.notify()
             if self._looks_are_slow:  # leave the sandbox at least half of its time
-                await asyncio.sleep(took)
+                await anyio.sleep(took)
 
     async def _keep_storing(self) -> None:
         side_files_at = -math.inf
         while True:
-            await self._store_due.wait()
-            self._store_due.clear()
-            moment = self._newest
+            await self._changed.until(lambda: self._store_due)
+            self._store_due, moment = False, self._newest
             assert moment is not None
-            with suppress(TimeoutError):
-                async with asyncio.timeout(_TRANSCRIPT_SECONDS):
-                    while not self._calls.transcribed(moment.checkpoint.calls):
-                        self._transcript_grew.clear()
-                        await self._transcript_grew.wait()
+            transcribed = partial(self._calls.transcribed, moment.checkpoint.calls)
+            await self._wait(_TRANSCRIPT_SECONDS, transcribed)
             began = time.monotonic()
             try:
                 await self._offer(moment)
@@ -204,7 +198,7 @@ class Saver:
             if moment.checkpoint.calls and time.monotonic() > side_files_at:
                 await self._conversations.save_side_files()
                 side_files_at = time.monotonic() + _SIDE_FILES_SECONDS
-            await asyncio.sleep(rest)
+            await anyio.sleep(rest)
 
     async def _offer(self, moment: _Moment) -> None:
         """In the middle of a call, as after its `git stash`, a look must not take work back."""
@@ -213,7 +207,11 @@ class Saver:
         if not midway or save.changes.keys() <= moment.picture.changes.keys():
             await self._store(moment, False)
 
+    async def _wait(self, seconds: float, condition: Callable[[], bool]) -> None:
+        with anyio.move_on_after(seconds):
+            await self._changed.until(condition)
+
     def _complain(self, error: OrchestratorError) -> None:
-        if self._cell.guest.alive and str(error) != self._complaint:
+        if self._guest.alive and str(error) != self._complaint:
             self._complaint = str(error)
             log.warning("The changes so far could not be saved. %s", error)

@@ -5,10 +5,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-import anyio
-
 from orchestrator.errors import OrchestratorError, Status
+from orchestrator.run.lifecycle import status_of
 from orchestrator.run.live import LiveRun
+from orchestrator.tasks import in_thread
 from orchestrator.wire.process import Process
 
 if TYPE_CHECKING:
@@ -53,38 +53,55 @@ def unattended(**options: Any) -> "ClaudeAgentOptions":
     )
 
 
-async def perform(
-    live: LiveRun,
-    prompt: str,
-    options: "ClaudeAgentOptions",
-    outcome: Outcome,
-    *,
-    setup: str | None = None,
-    check: str | None = None,
-    show: "Callable[[Message], None] | None" = None,
-) -> None:
-    """Ends the run, and fills in `outcome` however it ends, a cancellation included."""
-    outcome.run_id = live.run.id
-    try:
-        async with live:
-            await anyio.to_thread.run_sync(lambda: live.run.update(prompt=prompt))
-            if setup and (code := await _shell(live, setup, outcome)):
+class UnattendedTask:
+    def __init__(self, prompt: str, *, setup: str | None, check: str | None) -> None:
+        self.run: LiveRun | None = None
+        self._prompt, self._setup, self._check = prompt, setup, check
+        self._output: str | None = None
+
+    async def perform(
+        self,
+        live: LiveRun,
+        options: "ClaudeAgentOptions",
+        show: "Callable[[Message], None] | None" = None,
+    ) -> None:
+        """Ends the run."""
+        async with live as self.run:
+            await in_thread(live.record.update, prompt=self._prompt)
+            if self._setup and (code := await self._shell(live, self._setup)):
                 raise OrchestratorError(f"The set-up command exited with code {code}.")
-            outcome.output = None
-            await _converse(live, prompt, options, show)
-            if check and (code := await _shell(live, check, outcome)):
+            self._output = None
+            await _converse(live, self._prompt, options, show)
+            if self._check and (code := await self._shell(live, self._check)):
                 raise CheckFailed(f"The check exited with code {code}.")
-    except OrchestratorError as error:
-        outcome.error = str(error)
-        if live.status in (Status.RUNNING, Status.DONE):  # it was its record that failed
-            live.status = error.status
-    finally:
-        text, changes = live.result.get("result"), live.saver.changes
-        outcome.status = live.status
-        outcome.result = text if isinstance(text, str) else None
-        outcome.cost_usd = live.egress.gateway.cost_usd
-        outcome.changed_files, outcome.held_files = changes.files, list(changes.held)
-        outcome.artifacts = {name: str(copy) for name, copy in changes.artifacts.items()}
+
+    def outcome(self, error: Exception | None = None) -> Outcome:
+        """However it ended, a cancellation included. `error` is what was raised on the way."""
+        said = str(error) if error else None
+        if (run := self.run) is None:
+            return Outcome(None, status_of(error) if error else Status.INTERRUPTED, error=said)
+        status, changes = run.life.status, run.saver.changes
+        return Outcome(
+            run.record.id,
+            status_of(error) if error and status is Status.DONE else status,  # its record failed
+            run.agents.answer,
+            run.egress.gateway.cost_usd,
+            changes.files,
+            list(changes.held),
+            {name: str(copy) for name, copy in changes.artifacts.items()},
+            said,
+            self._output,
+        )
+
+    async def _shell(self, live: LiveRun, command: str) -> int:
+        async def attend(process: Process) -> int:
+            done = await process.communicate(limit=live.plan.config.limits.output)
+            self._output = done.stdout[-_TAIL:].decode(errors="replace")
+            live.egress.note_output(self._output)
+            return done.exit_code
+
+        log.info("$ %s", command)
+        return await live.command(["/bin/sh", "-c", f"exec 2>&1\n{command}"], attend)
 
 
 async def _converse(
@@ -106,16 +123,5 @@ async def _converse(
         raise
     except Exception as error:  # the SDK raises bare ones too, and the container can provoke them
         raise OrchestratorError(" ".join(str(error).split())) from error
-    if live.result.get("is_error"):
-        raise OrchestratorError(f"The agent failed: {live.result.get('result')}")
-
-
-async def _shell(live: LiveRun, command: str, outcome: Outcome) -> int:
-    async def attend(process: Process) -> int:
-        done = await process.communicate(limit=live.config.limits.output)
-        outcome.output = done.stdout[-_TAIL:].decode(errors="replace")
-        live.egress.note_output(outcome.output)
-        return done.exit_code
-
-    log.info("$ %s", command)
-    return await live.command(["/bin/sh", "-c", f"exec 2>&1\n{command}"], attend)
+    if live.agents.result.get("is_error"):
+        raise OrchestratorError(f"The agent failed: {live.agents.result.get('result')}")

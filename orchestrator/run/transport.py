@@ -3,14 +3,13 @@
 It is used on the program's loop, and each of its steps crosses to the run's.
 """
 
-import asyncio
 import json
 import sys
 from collections.abc import AsyncIterator, Iterator
-from contextlib import contextmanager
+from contextlib import AsyncExitStack, contextmanager
+from functools import partial
 from typing import Any
 
-import sniffio
 from claude_agent_sdk import ClaudeAgentOptions, CLIConnectionError, ProcessError, Transport
 
 from orchestrator.agent import sdk, session_store
@@ -20,14 +19,15 @@ from orchestrator.agent.process import AgentExited
 from orchestrator.agent.session import Session
 from orchestrator.run import runloop
 from orchestrator.run.live import LiveRun
-from orchestrator.run.opening import Plan, open_run
+from orchestrator.run.plan import RunRequest
+from orchestrator.run.supervisor import open_run
 from orchestrator.text import printable
 
 
 class SandboxTransport(Transport):
-    """Given a live run it starts an agent there. Given a plan it makes, and ends, its own run."""
+    """Given a live run it starts an agent there. Given a request it opens a run of its own."""
 
-    def __init__(self, options: ClaudeAgentOptions, where: LiveRun | Plan) -> None:
+    def __init__(self, options: ClaudeAgentOptions, where: LiveRun | RunRequest) -> None:
         self._options = options
         self._where = where
         self._connection: tuple[LiveRun, Session] | None = None
@@ -35,21 +35,16 @@ class SandboxTransport(Transport):
     async def connect(self) -> None:
         if self._connection:
             return
-        where = self._where
-        command = command_for(self._options, where.workspace, where.config)
-        if isinstance(where, LiveRun):
+        if isinstance(where := self._where, LiveRun):
+            command = command_for(self._options, where.plan.workspace, where.plan.config)
             self._connection = where, await self._start(where, command)
             return
-
-        async def opening() -> LiveRun:
-            return await open_run(await where.following(command), command=command)
-
-        live = await runloop.keep(opening(), LiveRun.abandon)
-        try:
+        command = command_for(self._options, where.workspace, where.config)
+        async with AsyncExitStack() as on_failure:
+            live = await runloop.keep(open_run(where, command), LiveRun.abandon)
+            on_failure.push_async_exit(live)
             self._connection = live, await self._start(live, command)
-        except BaseException as error:
-            await live.aclose(error)
-            raise
+            on_failure.pop_all()
 
     async def write(self, data: str) -> None:
         live, session = self._connected()
@@ -78,7 +73,7 @@ class SandboxTransport(Transport):
         try:
             if live is self._where:
                 await live.at_home(session.aclose())
-            elif _cancelled():  # the SDK does not say why it closes
+            elif runloop.cancelling():  # the SDK does not say why it closes
                 await live.abandon()
             else:
                 await live.aclose()
@@ -86,26 +81,22 @@ class SandboxTransport(Transport):
             self._connection = None
 
     async def _start(self, live: LiveRun, command: Command) -> Session:
-        options = self._options
-        folder = sdk.transcript_folder(live.workspace, options.env) if command.mirrors else None
-        return await live.open_session(
+        options, workspace = self._options, live.plan.workspace
+        opening = partial(
+            live.agents.open_session,
             command,
             variables=options.env,
             on_stderr=runloop.handing_back(options.stderr) if options.stderr else _show_stderr,
             max_message=options.max_buffer_size,
-            stored=await session_store.load(options, live.workspace),
-            mirror_to=folder,
+            stored=await session_store.load(options, workspace),
+            mirror_to=sdk.transcript_folder(workspace, options.env) if command.mirrors else None,
         )
+        return await live.do(opening)
 
     def _connected(self) -> tuple[LiveRun, Session]:
         if self._connection is None:
             raise CLIConnectionError("The sandbox transport is not connected.")
         return self._connection
-
-
-def _cancelled() -> bool:
-    task = asyncio.current_task() if sniffio.current_async_library() == "asyncio" else None
-    return bool(task and task.cancelling())
 
 
 @contextmanager

@@ -4,22 +4,23 @@ The guest's source is the first thing sent down the pipe, so it always matches t
 image needs none of our code.
 """
 
-import asyncio
 import functools
 import logging
 import marshal
 import math
 import signal
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from contextlib import asynccontextmanager, closing
 from importlib.resources import files
 from typing import Self
 
 import anyio
-from anyio.abc import ByteStream
+from anyio.abc import ByteStream, TaskGroup
 
 from orchestrator.config.limits import Limits
 from orchestrator.errors import LimitError, OrchestratorError, SandboxError
 from orchestrator.layout import HOME, HOSTNAME, PYTHON, USER, WORKSPACE
+from orchestrator.tasks import background, stage
 from orchestrator.wire import frames
 from orchestrator.wire.frames import FrameError
 from orchestrator.wire.memory import MemoryShare
@@ -53,7 +54,7 @@ def _source(module: str) -> str:
 
 
 class Guest:
-    def __init__(self, carrier: ByteStream, limits: Limits) -> None:
+    def __init__(self, carrier: ByteStream, limits: Limits, tasks: TaskGroup) -> None:
         self.python = PYTHON
         self.cwd = WORKSPACE
         self.environment = {
@@ -67,35 +68,39 @@ class Guest:
         """What every process gets on top of the image's variables: at first, what a login sets."""
         self.memory = MemoryShare(limits)
         self._limits = limits
-        self._ready = asyncio.Event()
+        self._tasks = tasks
+        self._ready = anyio.Event()
         self._processes: dict[int, Process] = {}
         self._handlers: dict[int, Handler] = {}
-        self._connections: set[asyncio.Task[None]] = set()
+        self._connections: set[anyio.CancelScope] = set()
         self._next_process = 1
         self._last_connection = 0
         self._warned = False
         self._pipe = Pipe(carrier, self._on_frame, self.memory)
-        self._watcher = asyncio.create_task(self._wake_all_at_end())
 
     @classmethod
-    async def boot(cls, carrier: ByteStream, limits: Limits, *, lifetime: float) -> Self:
+    @asynccontextmanager
+    async def boot(
+        cls, carrier: ByteStream, limits: Limits, *, lifetime: float
+    ) -> AsyncIterator[Self]:
         """Start the guest in a container that runs BOOT_COMMAND. It ends after `lifetime`."""
-        guest = cls(carrier, limits)
+        stage("boot")
         modules = [(m, _source(m)) for m in ("orchestrator.wire.frames", "orchestrator.guest.main")]
         seconds = min(math.ceil(lifetime), 2**31 - 1)
-        guest._pipe.post(marshal.dumps((modules, seconds), _MARSHAL_VERSION))
-        try:
-            with anyio.move_on_after(_BOOT_SECONDS):
-                await guest._ready.wait()
+        async with background() as tasks:
+            guest = cls(carrier, limits, tasks)
+            guest._pipe.post(marshal.dumps((modules, seconds), _MARSHAL_VERSION))
+            tasks.start_soon(guest._follow_pipe)
+            with closing(guest.memory):
+                with anyio.move_on_after(_BOOT_SECONDS):
+                    await guest._ready.wait()
+                if not guest._ready.is_set():
+                    raise SandboxError(
+                        f"The sandbox did not answer within {_BOOT_SECONDS} s of starting. "
+                        "`orchestrator doctor` checks the engine and the image."
+                    )
                 guest._require_pipe()
-                return guest
-            raise SandboxError(
-                f"The sandbox did not answer within {_BOOT_SECONDS} s of starting. "
-                "`orchestrator doctor` checks the engine and the image."
-            )
-        except BaseException:
-            await guest.aclose()
-            raise
+                yield guest
 
     @property
     def alive(self) -> bool:
@@ -150,29 +155,30 @@ class Guest:
             self._pipe.post(frames.encode_number(frames.LISTEN, 0, port))
         self._handlers[port] = handler
 
+    def export(self, variables: Mapping[str, str]) -> None:
+        """Give these to every process that starts from now on."""
+        self.environment |= variables
+
     def kill_everyone(self) -> None:
         """Every process but the guest. They are gone before the next one is spawned."""
         self._pipe.post(frames.encode_number(frames.SIGNAL, frames.EVERYONE, signal.SIGKILL))
 
     def drop_connections(self) -> None:
         for connection in self._connections:
-            if not connection.cancelling():  # a second time would cut its clean-up short
-                connection.cancel()
-
-    async def aclose(self) -> None:
-        await self._pipe.aclose()
-        await asyncio.wait([self._watcher, *self._connections])
+            connection.cancel()
 
     def _require_pipe(self) -> None:
         if not self.alive:
             raise PipeEnded(self._pipe.breach)
 
-    async def _wake_all_at_end(self) -> None:
-        await self._pipe.ended.wait()
-        self._ready.set()
-        for process in self._processes.values():
-            process.mark_over(None)
-        self.drop_connections()
+    async def _follow_pipe(self) -> None:
+        try:
+            await self._pipe.run()
+        finally:
+            self._ready.set()
+            for process in self._processes.values():
+                process.mark_over(None)
+            self.drop_connections()
 
     def _on_frame(self, kind: int, number: int, payload: bytes) -> None:
         if kind == frames.READY and not self._ready.is_set():
@@ -188,12 +194,13 @@ class Guest:
     def _accept(self, number: int, port: int) -> None:
         if number % 2 or number <= self._last_connection or port not in self._handlers:
             raise FrameError("a connection with a wrong number or port")
+        if not self._last_connection:
+            stage("first connection")
         self._last_connection = number
         stream = self._pipe.open(number)
         if len(self._connections) < self._limits.streams:
-            connection = asyncio.create_task(_serve(self._handlers[port], stream))
-            self._connections.add(connection)
-            connection.add_done_callback(self._connections.discard)
+            self._connections.add(connection := anyio.CancelScope())
+            self._tasks.start_soon(self._serve, self._handlers[port], stream, connection)
             return
         stream.close()
         if not self._warned:
@@ -204,16 +211,16 @@ class Guest:
                 self._limits.streams,
             )
 
-
-async def _serve(handler: Handler, stream: Stream) -> None:
-    try:
-        await handler(stream)
-    except (anyio.BrokenResourceError, anyio.EndOfStream):
-        pass
-    except Exception:
-        log.exception("A connection from the sandbox failed.")
-    finally:
-        stream.close()
+    async def _serve(self, handler: Handler, stream: Stream, scope: anyio.CancelScope) -> None:
+        try:
+            with scope, closing(stream):
+                await handler(stream)
+        except (anyio.BrokenResourceError, anyio.EndOfStream):
+            pass
+        except Exception:
+            log.exception("A connection from the sandbox failed.")
+        finally:
+            self._connections.discard(scope)
 
 
 def _require_success(done: Completed, action: str) -> None:

@@ -1,4 +1,4 @@
-"""One budget for the memory that all of a process's sandboxes make it hold, on whichever loop.
+"""One budget for the memory that all of a process's sandboxes make it hold.
 
 Whoever keeps bytes from a sandbox first gets an `Allocation`, and reads no more while it waits.
 
@@ -8,7 +8,6 @@ Whoever keeps bytes from a sandbox first gets an `Allocation`, and reads no more
 - If somebody has waited long all the same, a sandbox is hoarding, and it is stopped.
 """
 
-import asyncio
 import gc
 import os
 import threading
@@ -17,13 +16,15 @@ from collections import Counter
 from collections.abc import Callable
 from typing import NamedTuple, Self
 
+import anyio
+
 from orchestrator.config.base import GIB, MIB
 from orchestrator.config.limits import Limits
 from orchestrator.errors import LimitError
 
 ALLOWANCE = 8 * MIB
 PATIENCE = 20.0  # seconds; Claude Code waits 60 for a hook
-_POLL_SECONDS = 0.02  # unlike an event, a poll works across loops
+_POLL_SECONDS = 0.02  # room is given back on any thread, where no event may be set
 
 
 class _Parts(NamedTuple):
@@ -46,23 +47,25 @@ class MemoryShare:
     """What one sandbox holds."""
 
     def __init__(self, limits: Limits) -> None:
-        self.on_stop: Callable[[LimitError], None] = _ignore
-        """Ends its run. From then on, it gets an error where it would have waited."""
+        self._on_stop: Callable[[LimitError], None] | None = None
         self._limit = limits.host_memory or max(GIB, 16 * limits.message, 4 * limits.output)
-        self._loop = asyncio.get_running_loop()
         self._small = self._most = 0
-        self._stopping = self._closed = False
+        self._closed = False
         self._stopped: str | None = None
+
+    def stop_with(self, stop: Callable[[LimitError], None]) -> None:
+        """How to end its run. Once stopped, it gets an error where it would have waited."""
+        self._on_stop = stop
 
     def close(self) -> None:
         """The sandbox is gone. What the program still keeps of it is the program's own."""
         with _budget.lock:
             self._closed = True
             _budget.held.pop(self, 0)
-        self.on_stop = _ignore  # or a message that the program keeps would keep the whole run
+        self._on_stop = None  # or a message that the program keeps would keep the whole run
         if self._most > self._limit // 16:
             # The error that ended its run may keep the last of it, in a cycle of references.
-            self._loop.call_later(1, gc.collect)
+            threading.Timer(1, gc.collect).start()
 
     def exchange(self, old: _Parts, size: int) -> _Parts | None:
         """Hold `size` bytes in place of `old`, if there is room for them."""
@@ -91,14 +94,14 @@ class MemoryShare:
             if more > limit // 2 or (overdue and wanted > limit // 2):
                 self._stop(f"needed {wanted // MIB:,} MiB", "and one sandbox may have half", limit)
             elif overdue and now > _budget.next_stop:
-                others = {a: n for a, n in _budget.held.copy().items() if not a._stopping}
+                others = {a: n for a, n in _budget.held.copy().items() if not a._stopped}
                 most = max(others.values(), default=0)
                 # Honest sandboxes hold less for minutes, as while a long reply streams.
                 if most > limit // 8:
                     _budget.next_stop = now + PATIENCE / 4  # time for it to wind down
                     hoarder = max(others, key=others.__getitem__)
                     hoarder._stop(f"held {most // MIB:,} MiB", "while others waited", limit)
-        await asyncio.sleep(_POLL_SECONDS)
+        await anyio.sleep(_POLL_SECONDS)
 
     def _has_room(self, more: int) -> bool:
         held = _budget.held[self] + more
@@ -107,29 +110,22 @@ class MemoryShare:
 
     def _in_force(self) -> int:
         """One sandbox's low setting must not stop others."""
-        return max(account._limit for account in (self, *_budget.held.copy()))
+        return max(share._limit for share in (self, *_budget.held.copy()))
 
     def _stop(self, did: str, why: str, limit: int) -> None:
-        def stop() -> None:
-            self._stopped = (
-                f"The sandbox was stopped: it {did} of the {limit // MIB:,} MiB that the host "
-                f"keeps for all sandboxes' messages, {why}. Raise limits.host_memory."
-            )
-            self.on_stop(LimitError(self._stopped))
-
-        if self._loop.is_closed():
-            _budget.held.pop(self, 0)
-            self._closed = True
-        elif not self._stopping:
-            self._stopping = True
-            self._loop.call_soon_threadsafe(stop)
+        self._stopped = (
+            f"The sandbox was stopped: it {did} of the {limit // MIB:,} MiB that the host "
+            f"keeps for all sandboxes' messages, {why}. Raise limits.host_memory."
+        )
+        if self._on_stop:
+            self._on_stop(LimitError(self._stopped))
 
 
 class Allocation:
     """Room for one thing, which is given back when the `with` block ends."""
 
-    def __init__(self, account: MemoryShare) -> None:
-        self._account = account
+    def __init__(self, share: MemoryShare) -> None:
+        self._share = share
         self._parts = _Parts()
         self._waited = 0.0  # in all, or a hoarder could let room out a drop at a time
 
@@ -141,17 +137,13 @@ class Allocation:
 
     async def resize(self, size: int) -> None:
         """Raises LimitError if this sandbox is stopped while it waits."""
-        while not (parts := self._account.exchange(self._parts, size)):
+        while not (parts := self._share.exchange(self._parts, size)):
             since = time.monotonic()
-            await self._account.wait(size - self._parts.budget, self._waited)
+            await self._share.wait(size - self._parts.budget, self._waited)
             self._waited += time.monotonic() - since
         self._parts = parts
 
     def shrink(self, size: int) -> None:
         if size < sum(self._parts):
             self._waited = self._waited if size else 0.0
-            self._parts = self._account.exchange(self._parts, size) or self._parts
-
-
-def _ignore(error: LimitError) -> None:
-    """A sandbox with no run has nothing to stop but the reading."""
+            self._parts = self._share.exchange(self._parts, size) or self._parts

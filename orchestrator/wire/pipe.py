@@ -5,12 +5,13 @@ MAX_UNSENT bytes besides. If many windows are full, it reads on only when the pr
 them. The first breach of the protocol ends the pipe for good.
 """
 
-import asyncio
 from collections.abc import Callable
 
 import anyio
 from anyio.abc import ByteStream
+from anyio.lowlevel import checkpoint
 
+from orchestrator.tasks import Signal, background
 from orchestrator.wire import frames
 from orchestrator.wire.frames import FrameError
 from orchestrator.wire.memory import Allocation, MemoryShare
@@ -37,7 +38,7 @@ class Stream(ByteStream):
         self._ended = False
         self._broken = False
         self._closed = False
-        self._changed = asyncio.Event()
+        self._changed = Signal()
 
     async def receive(self, max_bytes: int = frames.MAX_DATA) -> bytes:
         while not self._received:
@@ -83,7 +84,7 @@ class Stream(ByteStream):
             self._closed = True
             self._pipe.count(-len(self._received) - self._kept)
             self._received.clear()
-            self._changed.set()
+            self._changed.notify()
             self._pipe.post(frames.encode(frames.CLOSE, self.number))
             del self._pipe.streams[self.number]
 
@@ -104,12 +105,11 @@ class Stream(ByteStream):
             self._ended = True
         else:
             self._broken = True
-        self._changed.set()
+        self._changed.notify()
 
     async def _next_change(self) -> None:
         if self._broken:
             raise anyio.BrokenResourceError
-        self._changed.clear()
         await self._changed.wait()
 
 
@@ -121,17 +121,23 @@ class Pipe:
     ) -> None:
         self.memory = memory
         self.streams: dict[int, Stream] = {}
-        self.ended = asyncio.Event()
+        self.ended = anyio.Event()
         self.breach: str | None = None
         """How the guest broke the protocol, if that is why the pipe ended."""
         self._carrier = carrier
         self._on_frame = on_frame
         self._buffered = 0
-        self._hold = Allocation(memory)
+        self._allocation = Allocation(memory)
         self._unsent = bytearray()
-        self._posted = asyncio.Event()
-        self._drained = asyncio.Event()
-        self._tasks = [asyncio.create_task(self._read()), asyncio.create_task(self._write())]
+        self._posted, self._drained = Signal(), Signal()
+
+    async def run(self) -> None:
+        """Carry frames until the pipe ends."""
+        try:
+            async with background(self._read, self._write):
+                await self.ended.wait()
+        finally:
+            self.end()
 
     def open(self, number: int) -> Stream:
         self.streams[number] = Stream(self, number)
@@ -140,25 +146,29 @@ class Pipe:
     def count(self, change: int) -> None:
         """The streams hold this many bytes more."""
         self._buffered += change
-        self._hold.shrink(max(0, self._buffered - _UNCOUNTED))
+        self._allocation.shrink(max(0, self._buffered - _UNCOUNTED))
 
     def post(self, data: bytes) -> None:
         """Queue bytes for the guest. They keep their order, and cancellation cannot cut them."""
         if len(self._unsent) > MAX_UNSENT:
-            self._end("requests without reading the answers")
+            self.end("requests without reading the answers")
         if not self.ended.is_set():
             self._unsent += data
-            self._posted.set()
+            self._posted.notify()
 
     async def room(self) -> None:
         while len(self._unsent) >= PAUSE_AT:
-            self._drained.clear()
             await self._drained.wait()
 
-    async def aclose(self) -> None:
-        self._end()
-        self.memory.close()
-        await asyncio.wait(self._tasks)
+    def end(self, breach: str | None = None) -> None:
+        if self.ended.is_set():
+            return
+        self.breach = breach
+        self.ended.set()
+        self._unsent.clear()
+        self._drained.notify()
+        for stream in self.streams.values():
+            stream.take(frames.CLOSE, b"")
 
     async def _read(self) -> None:
         decoder = frames.Decoder(frames.MAX_DATA)
@@ -172,34 +182,21 @@ class Pipe:
                     elif stream := self.streams.get(number):  # else we have closed it
                         stream.take(kind, payload)
                 if self._buffered > _UNCOUNTED:
-                    await self._hold.resize(self._buffered - _UNCOUNTED)
+                    await self._allocation.resize(self._buffered - _UNCOUNTED)
                     self.count(0)  # some may have been read meanwhile
-                await asyncio.sleep(0)  # a guest that never pauses must not starve its neighbours
+                await checkpoint()  # a guest that never pauses must not starve its neighbours
         except FrameError as error:
-            self._end(str(error))
+            self.end(str(error))
         except Exception:
-            self._end()  # each back end has its own errors, and its `diagnose` names the cause
+            self.end()  # each back end has its own errors, and its `diagnose` names the cause
 
     async def _write(self) -> None:
         try:
             while True:
-                await self._posted.wait()
-                self._posted.clear()
+                await self._posted.until(lambda: self._unsent)
                 data = bytes(self._unsent)
                 self._unsent.clear()
-                self._drained.set()
+                self._drained.notify()
                 await self._carrier.send(data)
         except Exception:
-            self._end()
-
-    def _end(self, breach: str | None = None) -> None:
-        if self.ended.is_set():
-            return
-        self.breach = breach
-        self.ended.set()
-        self._unsent.clear()
-        self._drained.set()
-        for stream in self.streams.values():
-            stream.take(frames.CLOSE, b"")
-        for task in self._tasks:
-            task.cancel()
+            self.end()

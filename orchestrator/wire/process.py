@@ -1,14 +1,14 @@
 """A process inside the container, as the host sees it."""
 
-import asyncio
 import signal
-from contextlib import ExitStack, suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from typing import Self
 
 import anyio
 
 from orchestrator.errors import LimitError, SandboxError
+from orchestrator.tasks import background, task_group
 from orchestrator.wire import frames
 from orchestrator.wire.memory import Allocation
 from orchestrator.wire.pipe import Pipe, Stream
@@ -56,7 +56,7 @@ class Process:
         self.exit_code: int | None = None
         self.memory = pipe.memory
         self._pipe = pipe
-        self._over = asyncio.Event()
+        self._over = anyio.Event()
 
     async def __aenter__(self) -> Self:
         return self
@@ -90,31 +90,25 @@ class Process:
     async def communicate(self, stdin: bytes = b"", *, limit: int) -> Completed:
         """Give it `stdin`, and collect up to `limit` bytes of output until it exits."""
         stdout, stderr = bytearray(), bytearray()
-        holds = ExitStack()
 
         async def feed() -> None:
             with suppress(anyio.BrokenResourceError):
                 await self.stdio.send(stdin)
                 await self.stdio.send_eof()
 
-        async def collect(stream: Stream, output: bytearray) -> None:
-            hold = holds.enter_context(Allocation(self.memory))
+        async def collect(stream: Stream, output: bytearray, room: Allocation) -> None:
             async for data in stream:
                 output += data
                 if len(stdout) + len(stderr) > limit:
                     raise too_much_output(limit)
-                await hold.resize(len(output))
+                await room.resize(len(output))
 
-        jobs = (feed(), collect(self.stdio, stdout), collect(self.stderr, stderr))
-        tasks = [asyncio.create_task(job) for job in jobs]
-        try:
-            await asyncio.gather(*tasks[1:])
-            return Completed(await self.wait(), bytes(stdout), bytes(stderr))
-        except anyio.BrokenResourceError:
-            raise PipeEnded(self._pipe.breach) from None
-        finally:
-            for task in tasks:
-                task.cancel()
-            self.close()
-            holds.close()
-            await asyncio.gather(*tasks, return_exceptions=True)
+        with closing(self), Allocation(self.memory) as out, Allocation(self.memory) as errors:
+            try:
+                async with background(feed):
+                    async with task_group() as readers:
+                        readers.start_soon(collect, self.stdio, stdout, out)
+                        readers.start_soon(collect, self.stderr, stderr, errors)
+                    return Completed(await self.wait(), bytes(stdout), bytes(stderr))
+            except anyio.BrokenResourceError:
+                raise PipeEnded(self._pipe.breach) from None

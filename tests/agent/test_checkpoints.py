@@ -240,14 +240,14 @@ async def test_an_agent_that_kills_the_watcher_still_gets_checkpoints(script, ca
 async def test_a_container_lost_just_before_the_end_is_not_a_success():
     with pytest.raises(SandboxError):
         async with Sandbox() as box:
-            cell = box._live.cell
+            container = box._live.container
 
             async def slow_to_explain():
                 await asyncio.sleep(0.5)
 
-            cell.container.diagnose = slow_to_explain
+            container.launched.diagnose = slow_to_explain
             await kill(box.isolation.container)
-            await until(lambda: not cell.guest.alive)
+            await until(lambda: not container.guest.alive)
     assert box.status == Status.SANDBOX_FAILED
 
 

@@ -15,7 +15,7 @@ PRESET = {"type": "preset", "preset": "claude_code"}
 
 
 def idle(pool):
-    return list(pool._idle)
+    return [spare.container for spare in pool._idle]
 
 
 async def inside(guest, argv):
@@ -42,7 +42,7 @@ async def test_a_warm_run_sends_the_model_what_a_cold_one_does(script, tmp_path,
         async with pool.acquire(workspace=tmp_path) as box, box.client(options) as client:
             await client.query("Go")
             assert [m async for m in client.receive_response()][-1].result == "Done"
-            assert waiting and await agent_pids(box._live.cell.guest) == waiting
+            assert waiting and await agent_pids(box._live.container.guest) == waiting
     ids = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
     cold, warm = (
         ids.sub("", json.dumps({**request.body, "metadata": None}, indent=1))
@@ -113,13 +113,13 @@ async def test_a_dead_sandbox_is_replaced_and_closing_removes_the_rest(script):
     async with SandboxPool(size=1) as pool:
         await pool.ready()
         [dead] = idle(pool)
-        api.kill(dead.container.isolation.container)
+        api.kill(dead.launched.isolation.container)
         await runloop.call(dead.guest.wait_ended())
         await asyncio.sleep(0.1)
         await pool.ready()
         [fresh] = idle(pool)
         assert fresh is not dead
-    assert not api.containers(all=True, filters={"id": fresh.container.isolation.container})
+    assert not api.containers(all=True, filters={"id": fresh.launched.isolation.container})
 
 
 async def test_other_options_get_their_own_agent_and_an_empty_pool_does_not_queue(script):

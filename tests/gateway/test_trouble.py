@@ -204,13 +204,9 @@ async def test_a_program_hears_of_the_real_provider(provider, answer, what):
 async def test_a_run_that_times_out_says_that_the_provider_hung(provider, monkeypatch):
     monkeypatch.setattr(trouble, "QUIET_SECONDS", 0.05)
     provider.answer = hangs
-    async with Sandbox() as box:
-        asking = asyncio.create_task(ask(box))
-        await until(lambda: provider.seen and box._live.egress.gateway.trouble.lately)
-        box._live.config = box._live.config.changed(limits={"timeout": 0.01})
-        await box._live.at_home(box._live._watch_clock())
+    async with Sandbox(SandboxConfig(limits={"timeout": 10})) as box:
         with pytest.raises(LimitError, match=f"the provider at {provider.url} sent nothing"):
-            await asking
+            await ask(box)
 
 
 def test_the_command_shows_each_retry_and_names_the_provider(script, cli, tmp_path):

@@ -33,7 +33,7 @@ async def on_engine(pid=None):
 
 
 def in_process():
-    tasks = asyncio.all_tasks() | asyncio.all_tasks(runloop.loop())
+    tasks = asyncio.all_tasks() | asyncio.all_tasks(runloop.home().loop)
     threads = [t for t in threading.enumerate() if not t.name.startswith(_POOLED_THREADS)]
     held = {f"thread {thread.name} {thread.ident}" for thread in threads}
     held |= {f"task {task.get_name()} {task.get_coro()}" for task in tasks}

@@ -4,39 +4,44 @@
 """
 
 import asyncio
+import logging
 import os
-import pkgutil
 import signal
 import sys
+from contextlib import contextmanager
 
-_DOCKER = "orchestrator.backends.docker"
-STAGES = {
-    "find image": f"{_DOCKER}.image.resolve",
-    "create": f"{_DOCKER}.container.DockerContainer._create",
-    "attach": f"{_DOCKER}.container.DockerContainer._attach",
-    "start": f"{_DOCKER}.engine.Engine.call",
-    "boot": "orchestrator.wire.guest.Guest.boot",
-    "trust the proxy": "orchestrator.proxy.setup.prepare",
-    "copy in": "orchestrator.run.cell.Cell.load",
-    "start agent": "orchestrator.run.live.LiveRun.open_session",
-    "first request": "orchestrator.gateway.server.Gateway.serve",
-}
+STAGES = [
+    "find image",
+    "create",
+    "attach",
+    "start",
+    "boot",
+    "trust the proxy",
+    "copy in",
+    "start agent",
+    "first connection",
+]
 
 
-def interrupt_at(stage, interrupt, patch=setattr):
-    owner, _, name = STAGES[stage].rpartition(".")
-    owner, pending = pkgutil.resolve_name(owner), [interrupt]
-    original = getattr(owner, name)
-    here = asyncio._get_running_loop()  # a run's stages are on another loop than its program
+@contextmanager
+def interrupting_at(stage, interrupt):
+    """`interrupt` is called on the runs' loop."""
+    pending = [interrupt]
 
-    async def interrupted(*arguments, **options):
-        if pending and (stage != "start" or arguments[2].endswith("/start")):
+    def notice(record):
+        if pending and record.stage == stage:
             # After the stage has had its first turn, so that its request has gone out.
-            loop = asyncio.get_running_loop()
-            loop.call_later(0.001, (here or loop).call_soon_threadsafe, pending.pop())
-        return await original(*arguments, **options)
+            asyncio.get_running_loop().call_later(0.001, pending.pop())
+        return False
 
-    patch(owner, name, interrupted)
+    log = logging.getLogger("orchestrator.tasks")
+    log.setLevel(logging.DEBUG)
+    log.addFilter(notice)
+    try:
+        yield
+    finally:
+        log.removeFilter(notice)
+        log.setLevel(logging.NOTSET)
 
 
 if __name__ == "__main__":
@@ -46,5 +51,5 @@ if __name__ == "__main__":
         print("signalled", flush=True)
         os.kill(os.getpid(), signal.Signals[sys.argv[2]])
 
-    interrupt_at(sys.argv[1], signal_self)
-    main(sys.argv[3:])
+    with interrupting_at(sys.argv[1], signal_self):
+        main(sys.argv[3:])

@@ -79,7 +79,7 @@ async def test_the_engine_restarts(script, monkeypatch):
 async def test_the_pipe_is_cut_in_the_middle_of_a_frame(monkeypatch):
     """Here the connection to the engine breaks. In the hostile guest's tests, the guest stops."""
     async with nothing_left(), Sandbox(SandboxConfig(workspace=ON_DISK)) as box:
-        pipe = box._live.cell.container.pipe
+        pipe = box._live.container.launched.pipe
         receive = pipe.receive
 
         async def cut_short(size):

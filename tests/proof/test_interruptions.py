@@ -3,6 +3,7 @@
 import asyncio
 import os
 import sys
+from contextlib import ExitStack
 from itertools import cycle, product
 
 import anyio
@@ -13,7 +14,7 @@ from orchestrator import SandboxConfig, Status, query
 from orchestrator.records.runs import RunStore
 from orchestrator.testing import Reply
 from tests.proof.leaks import left_since, nothing_left, on_engine
-from tests.proof.stages import STAGES, interrupt_at
+from tests.proof.stages import STAGES, interrupting_at
 
 PROMPTLY = 10  # seconds: the product's promise, not a speed test
 INTERRUPTED = b"error: The run was interrupted."
@@ -36,6 +37,16 @@ def statuses():
     return {run.status for run in RunStore(SandboxConfig().records).list()}
 
 
+@pytest.fixture
+def interrupt_at():
+    def arm(stage, interrupt):
+        post = asyncio.get_running_loop().call_soon_threadsafe
+        armed.enter_context(interrupting_at(stage, lambda: post(interrupt)))
+
+    with ExitStack() as armed:
+        yield arm
+
+
 async def ask(project):
     options = ClaudeAgentOptions(cwd=project)
     async for _ in query(prompt="Work.", options=options, config=SandboxConfig(**SETTINGS)):
@@ -43,9 +54,9 @@ async def ask(project):
 
 
 @pytest.mark.parametrize("stage", STAGES)
-async def test_a_task_is_cancelled_again_and_again(stage, project, monkeypatch):
+async def test_a_task_is_cancelled_again_and_again(stage, project, interrupt_at):
     reached = asyncio.Event()
-    interrupt_at(stage, reached.set, monkeypatch.setattr)
+    interrupt_at(stage, reached.set)
     async with nothing_left():
         task = asyncio.create_task(ask(project))
         await asyncio.wait_for(reached.wait(), 60)
@@ -56,12 +67,12 @@ async def test_a_task_is_cancelled_again_and_again(stage, project, monkeypatch):
     assert statuses() == {Status.INTERRUPTED}
 
 
-@pytest.mark.parametrize("stage", ["create", "copy in", "first request"])
-async def test_an_anyio_scope_is_cancelled(stage, project, monkeypatch):
+@pytest.mark.parametrize("stage", ["create", "copy in", "first connection"])
+async def test_an_anyio_scope_is_cancelled(stage, project, interrupt_at):
     """Unlike a task's cancellation, this one is raised anew at every await."""
     async with nothing_left():
         with anyio.CancelScope() as scope:
-            interrupt_at(stage, scope.cancel, monkeypatch.setattr)
+            interrupt_at(stage, scope.cancel)
             await ask(project)
         assert scope.cancelled_caught
     assert statuses() == {Status.INTERRUPTED}

@@ -22,7 +22,7 @@ from orchestrator.errors import OrchestratorError, Status
 from orchestrator.records.caps import Need, accounts_for, cap_on
 from orchestrator.records.ledger import Ledger
 from orchestrator.records.runs import RunStore
-from orchestrator.run import opening, resuming
+from orchestrator.run import plan, resuming
 from orchestrator.store.saves import Save
 from orchestrator.testing import ScriptedModel
 from orchestrator.workspace.inbound import loading
@@ -123,7 +123,7 @@ def call(function, *arguments):
 def what_resume_loads(run):
     """`resume` up to the sandbox: the hash of all that it would send there."""
     config, sent = SandboxConfig.load(), hashlib.sha256()
-    source = Source.saved(opening._parent(opening.Plan(config, resume=run)).folder, config)
+    source = Source.saved(plan._parent(plan.RunRequest(config, resume=run)).folder, config)
     talk = SimpleNamespace(send=sent.update, take=bytes)
     talk.say = lambda message: sent.update(repr(message).encode())
     changed = {path: new for path, (_, new) in source.earlier.changes.items() if new}

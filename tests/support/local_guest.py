@@ -20,10 +20,7 @@ async def local_guest(cwd=None, limits=None):
             command, env={"PATH": os.defpath, "HOME": home}, stderr=None
         ) as child:
             carrier = StapledByteStream(child.stdin, child.stdout)
-            guest = await Guest.boot(carrier, limits or Limits(), lifetime=600)
-            guest.python, guest.cwd = sys.executable, str(cwd or empty)
-            guest.environment["HOME"] = home
-            try:
+            async with Guest.boot(carrier, limits or Limits(), lifetime=600) as guest:
+                guest.python, guest.cwd = sys.executable, str(cwd or empty)
+                guest.export({"HOME": home})
                 yield guest
-            finally:
-                await guest.aclose()

@@ -27,7 +27,7 @@ class Holder:
 
     def __init__(self, limits=LIMITS):
         self.account, self.errors, self.holds = MemoryShare(limits), [], ExitStack()
-        self.account.on_stop = lambda error: (self.errors.append(str(error)), self.holds.close())
+        self.account.stop_with(lambda error: (self.errors.append(str(error)), self.holds.close()))
 
     async def take(self, mib):
         await self.holds.enter_context(Allocation(self.account)).resize(int(mib * MIB))
@@ -119,7 +119,7 @@ async def test_small_holders_take_turns_however_long_they_wait(impatient, wanted
 @pytest.mark.parametrize("sizes", [[101], [60, 60]])
 async def test_one_that_needs_more_than_half_is_itself_stopped(impatient, sizes):
     neighbour, greedy = await Holder().take(90), Holder()
-    greedy.account.on_stop = greedy.errors.append
+    greedy.account.stop_with(greedy.errors.append)
     for mib in sizes[:-1]:
         await greedy.take(mib)
     with pytest.raises(LimitError, match=r"may have half\. Raise limits\.host_memory"):

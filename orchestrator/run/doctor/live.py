@@ -46,11 +46,8 @@ async def subject(config: SandboxConfig, **limits: int) -> AsyncIterator[Subject
     config = config.model_copy(update={"limits": config.limits.model_copy(update=limits)})
     container = await backends.launch(config, Launch(BOOT_COMMAND, _LIFETIME))
     try:
-        guest = await Guest.boot(container.pipe, config.limits, lifetime=_LIFETIME)
-        try:
+        async with Guest.boot(container.pipe, config.limits, lifetime=_LIFETIME) as guest:
             yield Subject(container, guest)
-        finally:
-            await guest.aclose()
     except PipeEnded as error:
         raise await container.diagnose() or error from None
     finally:

@@ -1,0 +1,140 @@
+"""A container whose guest answers, with the files and the agent that have been put in it.
+
+Until a run opens its ways out, it can reach nothing: the host closes every connection that it
+makes, and reads nothing from an agent process that waits in it.
+"""
+
+import copy
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import TYPE_CHECKING, Self
+
+from anyio.abc import ByteStream
+
+from orchestrator import backends
+from orchestrator.agent.command import Command
+from orchestrator.backends.base import Container, Launch
+from orchestrator.config import SandboxConfig
+from orchestrator.egress import offline
+from orchestrator.errors import OrchestratorError
+from orchestrator.guard.model import routes
+from orchestrator.layout import GATEWAY_PORT, PROXY_PORT
+from orchestrator.tasks import shielded, stage
+from orchestrator.wire.guest import BOOT_COMMAND, Guest
+from orchestrator.wire.process import PipeEnded, Process
+from orchestrator.workspace.inbound.session import Workspace, copy_in
+from orchestrator.workspace.inbound.source import Source
+
+if TYPE_CHECKING:
+    from orchestrator.proxy.setup import Setup
+
+# A container outlives its run's time limit by this much, so that the work can still be saved.
+GRACE_SECONDS = 180
+
+
+@asynccontextmanager
+async def _launch(config: SandboxConfig, what: Launch) -> AsyncIterator[Container]:  # SHIM
+    container = await backends.launch(config, what)
+    try:
+        yield container
+    finally:
+        with shielded():
+            await container.destroy()
+
+
+class BootedContainer:
+    def __init__(
+        self, config: SandboxConfig, launched: Container, guest: Guest, proxy: "Setup | None"
+    ) -> None:
+        self.launched, self.guest, self.proxy = launched, guest, proxy
+        self.workspace: Workspace | None = None
+        self._config = config
+        self._waiting: tuple[Command, Process] | None = None
+        self._copied: set[str] = set()
+
+    @classmethod
+    @asynccontextmanager
+    async def start(cls, config: SandboxConfig, *, idle_seconds: float = 0) -> AsyncIterator[Self]:
+        """It is removed when the block ends. `idle_seconds` is how long it may wait for a run."""
+        lifetime = idle_seconds + config.limits.timeout + GRACE_SECONDS
+        async with _launch(config, Launch(BOOT_COMMAND, lifetime)) as launched:
+            try:
+                async with Guest.boot(launched.pipe, config.limits, lifetime=lifetime) as guest:
+                    cut_off(guest)
+                    guest.export(routes.environment(GATEWAY_PORT))
+                    yield cls(config, launched, guest, await _prepare_proxy(guest, config))
+            except PipeEnded as error:
+                raise await launched.diagnose() or error from None
+
+    async def load(self, source: Source) -> Workspace:
+        stage("copy in")
+        in_force = self._config.model_copy(update={"limits": self.launched.limits})
+        try:
+            self.workspace = await Workspace.load(self.guest, source, in_force)
+        except OrchestratorError as error:
+            raise await self.explain(error) from None
+        return self.workspace
+
+    async def start_agent_ahead(self, command: Command) -> None:
+        # Before its workspace is here it must wait, or it would miss CLAUDE.md and git's state.
+        if self.workspace or command.may_start_early:
+            wait = [] if self.workspace else ["--await-initialize"]
+            try:
+                self._waiting = copy.deepcopy(command), await self._spawn(command, wait)
+            except OrchestratorError as error:
+                raise await self.explain(error) from None
+
+    async def agent(self, command: Command, resume: str | None) -> Process:
+        """The agent that was started ahead if it is the one wanted, else a new one."""
+        waiting = self._waiting
+        if waiting and waiting[0] == command and not resume and waiting[1].exit_code is None:
+            self._waiting = None
+            return waiting[1]
+        self.discard_waiting_agent()
+        # A resumed session may rerun a deferred call at once, so its hooks must be there first.
+        resuming = [f"--resume={resume}", "--await-initialize"] if resume else []
+        return await self._spawn(command, resuming)
+
+    def discard_waiting_agent(self) -> None:
+        if self._waiting:
+            self._waiting[1].close()
+            self._waiting = None
+
+    async def explain(self, error: OrchestratorError) -> OrchestratorError:
+        """The engine's account of a lost container, if it has a better one than `error`."""
+        if self.guest.alive:
+            return error
+        ended = await self.guest.wait_ended()
+        return ended if self.guest.breached else await self.launched.diagnose() or ended
+
+    async def _spawn(self, command: Command, more_arguments: list[str]) -> Process:
+        for host_path, inside in command.copies.items():
+            if inside not in self._copied:
+                await copy_in(self.guest, host_path, inside, self._config)
+                self._copied.add(inside)
+        for path, data in command.files.items():
+            await self.guest.write_file(path, data)
+        return await self.guest.spawn([*command.argv, *more_arguments], env=command.environment)
+
+
+def cut_off(guest: Guest) -> None:
+    """Close the connections that it has, and each that it makes from now on."""
+
+    async def hang_up(stream: ByteStream) -> None:
+        await stream.aclose()
+
+    guest.listen(GATEWAY_PORT, hang_up)
+    guest.listen(PROXY_PORT, hang_up)
+    guest.drop_connections()
+
+
+async def _prepare_proxy(guest: Guest, config: SandboxConfig) -> "Setup | None":
+    if config.network.mode != "proxy":
+        guest.export(offline.environment(PROXY_PORT))
+        return None
+    stage("trust the proxy")
+    from orchestrator.proxy.setup import prepare  # certificates take a while to import
+
+    setup = await prepare(guest, config.network, PROXY_PORT)
+    guest.export(setup.environment)
+    return setup

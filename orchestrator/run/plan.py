@@ -1,0 +1,112 @@
+"""What a run is to be. It is worked out once, before anything starts, and never changes."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from os import PathLike
+from pathlib import Path
+
+from orchestrator.agent.command import Command
+from orchestrator.config import SandboxConfig
+from orchestrator.errors import ConfigError
+from orchestrator.principal import Principal
+from orchestrator.records.audit import Event
+from orchestrator.records.runs import RunRecord, RunStore
+from orchestrator.records.soundness import checked_save
+from orchestrator.run.resuming import not_applied
+from orchestrator.store.saves import Save
+from orchestrator.tasks import in_thread
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class RunRequest:
+    """A run as a program or a command asks for it."""
+
+    config: SandboxConfig
+    workspace: Path | None = None
+    principal: Principal | None = None
+    resume: str | None = None
+    """The run whose files and conversation this one carries on."""
+    on_event: Callable[[Event], None] | None = None
+    drop_in: bool = False
+    """Its program was written for the stock SDK, and knows nothing of copies and changes."""
+
+
+@dataclass(frozen=True)
+class Plan:
+    config: SandboxConfig
+    principal: Principal
+    folder: Path | None
+    """The real path of the folder that the files come from, or first came from."""
+    workspace: Path | None
+    """That folder as the program names it."""
+    parent: RunRecord | None
+    """The run whose files it starts with."""
+    command: Command | None
+    """Its first agent, if that is known, to be started while the files go in."""
+    on_event: Callable[[Event], None] | None
+    drop_in: bool
+
+
+async def make_plan(asked: RunRequest, command: Command | None) -> Plan:
+    principal = asked.principal or Principal.local()
+    workspace, parent = asked.workspace, None
+    folder = workspace.resolve() if workspace else None
+    if asked.drop_in and command and (command.resume is not None or command.continues):
+        resume = await in_thread(_unapplied_run, asked.config, principal, command, folder)
+        asked = replace(asked, workspace=None, resume=resume) if resume else asked
+    if asked.resume:
+        parent = await in_thread(_parent, asked)
+        principal = parent.principal
+        workspace = folder = Path(parent.workspace) if parent.workspace else None
+    return Plan(
+        asked.config, principal, folder, workspace, parent, command, asked.on_event, asked.drop_in
+    )
+
+
+def workspace_folder(named: str | PathLike[str] | None) -> Path | None:
+    if named is None:
+        return None
+    folder = Path(named).expanduser().absolute()
+    if not folder.is_dir():
+        raise ConfigError(f"The workspace {folder} is not a folder. Name the project's folder.")
+    return folder
+
+
+def earlier_run(
+    config: SandboxConfig, principal: Principal, command: Command, folder: Path | None
+) -> RunRecord | None:
+    """The run of this principal's with the conversation that `command` resumes or continues."""
+    if command.resume is not None:
+        return RunStore(config.records).latest(principal, session_id=command.resume)
+    return RunStore(config.records).latest(principal, workspace=str(folder or ""))
+
+
+def _unapplied_run(
+    config: SandboxConfig, principal: Principal, command: Command, folder: Path | None
+) -> str | None:
+    """An SDK program that resumes a conversation expects the files that it left, too."""
+    record = earlier_run(config, principal, command, folder)
+    if record is None or record.workspace != str(folder or ""):
+        return None
+    save = checked_save(record.folder)
+    # Once applied, they are in the folder, along with whatever the user has done since.
+    missing = set(not_applied(save, folder))
+    unapplied = missing - set(save.held) or (missing and missing == set(save.changes))
+    return record.id if unapplied else None
+
+
+def _parent(asked: RunRequest) -> RunRecord:
+    record = RunStore(asked.config.records).find(asked.resume or "")
+    if asked.workspace:
+        raise ConfigError("A resumed run has its own files. Leave `workspace` out.")
+    asker, owner = asked.principal or record.principal, record.principal
+    if (asker.user, asker.tenant) != (owner.user, owner.tenant):
+        raise ConfigError(f"Run {record.id} is not {asker.user}'s, so they cannot resume it.")
+    record.require_resumable()
+    if record.parent and Save.read(record.folder) is None:
+        log.warning("Run %s saved nothing, so this goes on from run %s.", record.id, record.parent)
+        return _parent(replace(asked, resume=record.parent, principal=asker))
+    return replace(record, principal=asker)

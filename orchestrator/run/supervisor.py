@@ -1,0 +1,225 @@
+"""One task that takes a run from its plan to its sealed record, and owns all its other tasks.
+
+The blocks of `_start` and `_serve` are the run. They open from the outside in, and whatever happens
+they close from the inside out: ways out closed, agents stopped, work saved, container removed.
+"""
+
+import hashlib
+import logging
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import AsyncExitStack, contextmanager, suppress
+from dataclasses import asdict
+from functools import partial
+from typing import Any
+
+import anyio
+from anyio.abc import TaskStatus
+
+from orchestrator.agent.command import Command
+from orchestrator.errors import LimitError, OrchestratorError, SandboxError, Status
+from orchestrator.guard.policy.redaction import Redactor
+from orchestrator.policy.policy import Policy
+from orchestrator.records.run import Run
+from orchestrator.records.runs import RunStore
+from orchestrator.run import runloop
+from orchestrator.run.agents import Agents
+from orchestrator.run.container import BootedContainer
+from orchestrator.run.conversations import Conversations
+from orchestrator.run.egress import open_egress
+from orchestrator.run.lifecycle import Lifecycle, status_of
+from orchestrator.run.live import LiveRun
+from orchestrator.run.notices import Notices
+from orchestrator.run.plan import Plan, RunRequest, make_plan
+from orchestrator.run.saver import Saver
+from orchestrator.run.spare import Spare
+from orchestrator.store import saves
+from orchestrator.tasks import background, in_thread, shielded, task_group
+from orchestrator.text import some
+from orchestrator.wire.process import NoRoom
+from orchestrator.workspace.inbound.session import Workspace
+from orchestrator.workspace.inbound.source import Source
+
+log = logging.getLogger(__name__)
+
+
+async def open_run(
+    asked: RunRequest,
+    command: Command | None = None,
+    claim: Callable[[], Spare | None] = lambda: None,
+) -> LiveRun:
+    """Start a run, or leave nothing but its record. Await this on the runs' loop."""
+    live: LiveRun = await runloop.start(Supervisor(await make_plan(asked, command), claim).run)
+    return live
+
+
+class Supervisor:
+    def __init__(self, plan: Plan, claim: Callable[[], Spare | None]) -> None:
+        self._plan, self._claim = plan, claim
+        self._redactor = Redactor(plan.config.policy)
+        self._policy = Policy(plan.config.policy, plan.principal)
+        self._life = Lifecycle()
+        self._record: Run | None = None
+        self._run: LiveRun | None = None
+
+    async def run(self, *, task_status: TaskStatus[LiveRun]) -> None:
+        try:
+            with self._keeping_faults():
+                await self._start(task_status)
+        finally:
+            with shielded():
+                await self._end(sys.exception())
+
+    async def _start(self, task_status: TaskStatus[LiveRun]) -> None:
+        """The record is begun, the workspace is read and the container starts, all at once."""
+        plan, spare = self._plan, self._claim()
+        has_files = spare and spare.container.workspace
+        async with AsyncExitStack() as claims, task_group() as tasks:
+            beginning = tasks.start_soon(self._begin)
+            scanning = None if has_files else tasks.start_soon(self._scan, claims)
+            async with spare or BootedContainer.start(plan.config) as container:
+                if scanning:
+                    if plan.command:
+                        await container.start_agent_ahead(plan.command)
+                    await container.load(await scanning)
+                with self._keeping_faults():
+                    await self._serve(container, await beginning, task_status)
+                await self._save_last()
+
+    async def _serve(
+        self, container: BootedContainer, record: Run, task_status: TaskStatus[LiveRun]
+    ) -> None:
+        plan, life, workspace = self._plan, self._life, container.workspace
+        assert workspace is not None
+        _record_start(plan, record, container, workspace)
+        conversations = Conversations(plan, record, container.guest, workspace.resumes)
+        saver = Saver(plan, record, container.guest, workspace, conversations)
+        notices = Notices(plan, record.id)
+        async with task_group() as sessions, open_egress(plan, record, container, life) as egress:
+            parts = (plan, life, record, container, egress, saver)
+            agents = Agents(*parts, conversations, notices, self._policy, self._redactor, sessions)
+
+            async def watch_clock() -> None:
+                await anyio.sleep(seconds := plan.config.limits.timeout)
+                said = f"The run reached its time limit of {seconds:g} s. Raise limits.timeout."
+                life.stop(LimitError(said + egress.gateway.trouble.lately, Status.TIMED_OUT))
+
+            async def watch_pipe() -> None:
+                life.stop(await container.explain(await container.guest.wait_ended()))
+
+            async with background(watch_clock, watch_pipe, partial(saver.follow, life.stop)):
+                self._run = LiveRun(*parts, agents)
+                life.begin(record.id)
+                task_status.started(self._run)
+                await life.stopping()
+                agents.close_sessions()
+
+    async def _save_last(self) -> None:
+        assert self._run is not None
+        life, container, saver = self._life, self._run.container, self._run.saver
+        try:
+            if container.guest.alive:
+                try:
+                    await saver.save(last=True)
+                except NoRoom as error:  # a flood of processes must not cost the work
+                    life.fail(error)
+                    container.guest.kill_everyone()
+                    await saver.save(last=True)
+            elif not life.fault:  # it was lost just before the end, and some work with it
+                raise await container.guest.wait_ended()
+        except OrchestratorError as error:
+            raise error if life.fault else await container.explain(error) from None
+
+    async def _end(self, error: BaseException | None) -> None:
+        """Seal the record. `error` is what kept the run from starting."""
+        life, run, failure = self._life, self._run, None
+        summary: dict[str, Any] = {}
+        if run:
+            with self._keeping_faults():
+                with suppress(OrchestratorError):  # the run has a fault to report already
+                    await run.saver.salvage()
+                summary = _sum_up(run)
+                await self._policy.aclose()
+        cause = error or life.fault or life.owners_error or (run.agents.last_error if run else None)
+        status = status_of(cause) if cause else run.agents.status if run else Status.FAILED
+        said = "" if isinstance(cause, anyio.get_cancelled_exc_class()) else str(cause or "")
+        try:
+            if self._record:
+                await in_thread(self._record.finish, status, error=said or None, **summary)
+        except Exception as unsealed:
+            failure = unsealed
+        life.end(status, failure)
+        if life.fault and self._plan.drop_in:  # its program may have dropped the client
+            runloop.forget(run)
+
+    async def _begin(self) -> Run:
+        plan = self._plan
+        with shielded():  # a run that fails to start has a record too
+            self._record = await in_thread(
+                lambda: RunStore(plan.config.records).begin(
+                    plan.principal,
+                    workspace=str(plan.folder or ""),
+                    parent=plan.parent.id if plan.parent else None,
+                    group=plan.config.budget.group,
+                    on_event=plan.on_event,
+                    redactor=self._redactor,
+                )
+            )
+        assert self._record is not None
+        return self._record
+
+    async def _scan(self, claims: AsyncExitStack) -> Source:
+        plan = self._plan
+        if plan.parent:
+            source = await in_thread(Source.saved, plan.parent.folder, plan.config)
+        else:
+            source = await in_thread(Source.scan, plan.folder, plan.config)
+        claims.callback(source.release)
+        return source
+
+    @contextmanager
+    def _keeping_faults(self) -> Iterator[None]:
+        """A failure to start is raised. A later one is kept for the owner, and the run winds on."""
+        try:
+            yield
+        except Exception as error:
+            if not self._run:
+                raise
+            if self._life.fault:
+                log.warning("The run could not be wound down in full. %s", error)
+            unclean = SandboxError(f"The run did not end cleanly: {error!r}")
+            self._life.fail(error if isinstance(error, OrchestratorError) else unclean)
+
+
+def _record_start(plan: Plan, record: Run, container: BootedContainer, files: Workspace) -> None:
+    record.trail.record(
+        "sandbox.ready",
+        **asdict(container.launched.isolation),
+        config_sha256=hashlib.sha256(plan.config.model_dump_json().encode()).hexdigest(),
+        limits=container.launched.limits.model_dump(),
+        network=plan.config.network.mode,
+    )
+    record.trail.record(
+        "workspace.loaded",
+        files=files.file_count,
+        withheld=files.withheld,
+        save_version=saves.VERSION,
+    )
+    if files.withheld:
+        log.warning(
+            "Withheld from the sandbox: %s. To let a secret in, such as a test's fixture, name it "
+            "with --include or workspace.include.",
+            some(files.withheld),
+        )
+
+
+def _sum_up(run: LiveRun) -> dict[str, Any]:
+    changes = run.saver.changes
+    run.agents.notices.note_changes(changes)
+    run.egress.report_blocked()
+    return {
+        "result": run.agents.answer,
+        "cost_usd": run.egress.gateway.cost_usd,
+        "changed_files": changes.files,
+        "patch_sha256": changes.sha256 if changes else None,
+    }
