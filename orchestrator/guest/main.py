@@ -54,7 +54,7 @@ def send(frame: bytes) -> None:
         frame = frame[os.write(1, frame) :]
 
 
-class Stream:
+class Copier:
     """Copies between one stream and up to two descriptors."""
 
     def __init__(
@@ -132,12 +132,12 @@ class Stream:
         self.sink = -1
 
 
-class Guest:
+class FirstProcess:
     def __init__(self) -> None:
         # Tools that the agent installs with pip land in the home folder.
         path = os.path.expanduser("~/.local/bin:") + os.environ.get("PATH", os.defpath)
         self.environment = {**os.environ, "PATH": path}
-        self.streams: dict[int, Stream] = {}
+        self.streams: dict[int, Copier] = {}
         self.listeners: dict[int, _socket.socket] = {}
         self.groups: dict[int, int] = {}  # stream: process id
         self.last_stream = 0
@@ -180,7 +180,7 @@ class Guest:
             poll.register(descriptor, wanted)
         return {descriptor for descriptor, _ in poll.poll(timeout)}
 
-    def move(self, stream: Stream, ready: "set[int]") -> None:
+    def move(self, stream: Copier, ready: "set[int]") -> None:
         if stream.unwritten and stream.sink in ready:
             stream.write()
         draining = stream.exited and not stream.ended
@@ -214,8 +214,8 @@ class Guest:
         (stdin, to_stdin), (from_stdout, stdout), (from_stderr, stderr) = (
             os.pipe() for _ in range(3)
         )
-        self.streams[stream] = Stream(stream, from_stdout, to_stdin)
-        self.streams[stderr_of(stream)] = Stream(stderr_of(stream), from_stderr)
+        self.streams[stream] = Copier(stream, from_stdout, to_stdin)
+        self.streams[stderr_of(stream)] = Copier(stderr_of(stream), from_stderr)
         try:
             os.chdir(cwd)
             os.putenv("PATH", environment.get("PATH", os.defpath))
@@ -281,7 +281,7 @@ class Guest:
         socket = _socket.socket(_socket.AF_INET, _socket.SOCK_STREAM, 0, descriptor)
         socket.setsockopt(_socket.IPPROTO_TCP, _socket.TCP_NODELAY, 1)
         self.last_stream += 2
-        self.streams[self.last_stream] = Stream(self.last_stream, descriptor, descriptor, socket)
+        self.streams[self.last_stream] = Copier(self.last_stream, descriptor, descriptor, socket)
         send(encode_number(ACCEPT, self.last_stream, listener.getsockname()[1]))
 
 
@@ -334,5 +334,5 @@ def main(lifetime: int) -> None:
     _signal.signal(_signal.SIGALRM, lambda *_: os._exit(1))
     _signal.alarm(lifetime)
     furnish(os.environ["HOME"])
-    Guest().run()
+    FirstProcess().run()
     os._exit(0)

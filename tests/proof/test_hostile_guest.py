@@ -28,6 +28,7 @@ SHRINK = 1 if os.environ.get("FULL_SIZE") else 8
 MESSAGE = SandboxConfig().limits.message // SHRINK
 REQUEST = SandboxConfig().gateway.request_size // SHRINK
 BUDGET = 2**30 // SHRINK
+LONGEST_STALL = 10  # seconds, of a neighbour's command: the product's promise, not a speed test
 
 BROKE = "sandbox_failed", "broke the wire protocol"
 LOST = "sandbox_failed", "connection to the sandbox was lost"
@@ -70,7 +71,7 @@ def less_patience(monkeypatch):
 def hand_over(monkeypatch, attack):
     source, honest = Path(turncoat.__file__).read_text(), guest._source
     source += f"\nLARGEST_MESSAGE, LARGEST_REQUEST = {MESSAGE}, {REQUEST}\n"
-    turn = f"\nexec({source!r}, other := {{}})\nother['take_over'](Guest, {attack!r}, {source!r})"
+    turn = f"\nexec({source!r}, other := {{}})\nother['take_over'](FirstProcess, {attack!r}, {source!r})"
     monkeypatch.setattr(
         guest, "_source", lambda name: honest(name) + (turn if name.endswith(".main") else "")
     )
@@ -125,6 +126,7 @@ async def test_the_host_outlasts(attack, monkeypatch, script):
     assert record.status == status, record.error
     assert reason in record.error
     assert growth < bound_mib(budget // 2, 1)
+    assert worst < LONGEST_STALL
     assert not memory._budget.held
 
 
