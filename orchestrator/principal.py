@@ -1,4 +1,8 @@
-"""Whom a run is for. The host binds it, and nothing in the container can change it."""
+"""Whom a run is for. The host binds it, and nothing in the container can change it.
+
+`Principal.local` asks the system who is logged in, so guard/ does not import this file. It takes
+a principal as plain data.
+"""
 
 import getpass
 import os
@@ -6,7 +10,6 @@ from typing import Annotated, Self
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, JsonValue, ValidationError
 
-from orchestrator.config.sources import explain
 from orchestrator.errors import ConfigError
 
 
@@ -34,7 +37,11 @@ class Principal(BaseModel):
         try:
             return cls(user=user or _login(), tenant=tenant or None)
         except ValidationError as error:
-            raise ConfigError(f"That is not a usable name. {explain(error)}.") from None
+            faults = "; ".join(
+                f"{fault['loc'][0]}: {fault['msg'].removeprefix('Value error, ')}"
+                for fault in error.errors()
+            )
+            raise ConfigError(f"That is not a usable name. {faults}.") from None
 
     def __hash__(self) -> int:
         return hash((self.user, self.tenant))

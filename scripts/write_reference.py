@@ -1,24 +1,29 @@
 """Rewrites the parts of the manual that are made from the settings' models. `make docs` runs it."""
 
 from pathlib import Path
+from typing import get_args
 
-from orchestrator.config import reference
+from orchestrator.config import SandboxConfig, reference
+from orchestrator.config.base import Section, settings_of
 
 DOCS = Path(__file__).parents[1] / "docs"
 MARK = "<!-- `make docs` writes everything below this line. -->\n"
 
 
-def rows(settings):
-    for setting in settings:
-        default = f"`{setting.default}`" if setting.default else ""
-        description = setting.description.replace("|", "\\|")
-        yield setting.key, f"| `{setting.key}` | {default} | {description} |"
-        yield from rows(setting.parts)
+def rows(model, prefix=""):
+    """Each setting, and after it the keys of its table or tables."""
+    for key, field in settings_of(model, prefix):
+        default = f"`{value}`" if (value := reference.default(field)) else ""
+        description = reference.description(field).replace("|", "\\|")
+        yield key, f"| `{key}` | {default} | {description} |"
+        for option in get_args(field.annotation):
+            if isinstance(option, type) and issubclass(option, Section):
+                yield from rows(option, f"{key}.")
 
 
 def tables():
     current = None
-    for key, row in rows(reference.settings()):
+    for key, row in rows(SandboxConfig):
         section = key.partition(".")[0] if "." in key else ""
         if section != current:
             title = f"`[{section}]`" if section else "Top level"

@@ -1,6 +1,7 @@
 """What every section of the configuration shares: strictness, and sizes and times as typed."""
 
 import re
+from collections.abc import Iterator
 from datetime import timedelta
 from typing import Annotated, Any
 
@@ -166,3 +167,12 @@ class Section(BaseModel):
         if doubt:
             warn(f"The setting {info.field_name} is {value}; {doubt} If not, add its unit.")
         return amount
+
+
+def settings_of(model: type[BaseModel], prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
+    """Each setting of the model and of its sections, by its whole key: `limits.memory`."""
+    for name, field in model.model_fields.items():
+        if isinstance(field.default, BaseModel):
+            yield from settings_of(type(field.default), f"{prefix}{name}.")
+        else:
+            yield prefix + name, field

@@ -3,6 +3,8 @@
 from os import PathLike
 from typing import Any, Literal, Self
 
+from pydantic import ValidationError
+
 from orchestrator.config import sources
 from orchestrator.config.base import Section
 from orchestrator.config.budget import Budget
@@ -13,6 +15,7 @@ from orchestrator.config.network import Network
 from orchestrator.config.policy import PolicySettings
 from orchestrator.config.records import RecordsSettings
 from orchestrator.config.workspace import WorkspaceSettings
+from orchestrator.errors import ConfigError
 
 
 class SandboxConfig(Section):
@@ -50,4 +53,12 @@ class SandboxConfig(Section):
 
     def changed(self, **settings: Any) -> Self:
         """A copy with these settings on top. A section given as a dictionary is merged in."""
-        return sources.change(self, settings)
+        values = dict(self)
+        for key, value in settings.items():
+            if isinstance(section := values.get(key), Section) and isinstance(value, dict):
+                value = {name: getattr(section, name) for name in section.model_fields_set} | value
+            values[key] = value
+        try:
+            return self.model_validate(values)
+        except ValidationError as error:
+            raise ConfigError(f"settings: {sources.explain(error)}") from None

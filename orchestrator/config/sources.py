@@ -13,7 +13,7 @@ from typing import Any, TypeVar, get_origin
 
 from pydantic import BaseModel, ValidationError
 
-from orchestrator.config.base import MIB
+from orchestrator.config.base import MIB, settings_of
 from orchestrator.config.paths import user_config_file
 from orchestrator.config.spelling import items, nearest, warn
 from orchestrator.errors import ConfigError
@@ -35,22 +35,6 @@ def load(model: type[Model], path: str | os.PathLike[str] | None, overrides: Set
         return model.model_validate(reduce(_merge, (settings for _, settings in layers)))
     except ValidationError as error:
         raise ConfigError(f"{_blame(model, layers, error)}: {explain(error)}") from None
-
-
-def change(config: Model, settings: Settings) -> Model:
-    values = dict(config)
-    for key, value in settings.items():
-        section = values.get(key)
-        merges = isinstance(section, BaseModel) and isinstance(value, dict)
-        values[key] = _given(section) | value if merges else value
-    try:
-        return type(config).model_validate(values)
-    except ValidationError as error:
-        raise ConfigError(f"settings: {explain(error)}") from None
-
-
-def _given(section: Any) -> Settings:
-    return {key: getattr(section, key) for key in section.model_fields_set}
 
 
 def explain(error: ValidationError) -> str:
@@ -94,25 +78,17 @@ def _look_alike(text: str, error: Exception) -> str:
 
 def _variables(model: type[BaseModel]) -> Iterator[tuple[str, Settings]]:
     """`ORCHESTRATOR_LIMITS_MEMORY` sets `limits.memory`."""
-    known = {"_".join(keys).upper(): (keys, is_list) for keys, is_list in _keys(model)}
+    known = {key.replace(".", "_").upper(): (key, field) for key, field in settings_of(model)}
     for name in os.environ:
         rest = name.removeprefix(_PREFIX)
         if name != rest and rest not in known and (near := nearest(rest, known, 0.9)):
             warn(f"The variable {name} sets nothing. Did you mean {_PREFIX}{near}?")
-    for name, (keys, is_list) in known.items():
+    for name, (key, field) in known.items():
         if text := os.environ.get(_PREFIX + name):
-            value: Any = _list(text) if is_list else text
-            for part in reversed(keys):
+            value: Any = _list(text) if get_origin(field.annotation) is tuple else text
+            for part in reversed(key.split(".")):
                 value = {part: value}
             yield _PREFIX + name, value
-
-
-def _keys(model: type[BaseModel], *section: str) -> Iterator[tuple[tuple[str, ...], bool]]:
-    for key, field in model.model_fields.items():
-        if isinstance(field.default, BaseModel):
-            yield from _keys(type(field.default), *section, key)
-        else:
-            yield (*section, key), get_origin(field.annotation) in (list, tuple)
 
 
 def _list(text: str) -> object:

@@ -5,14 +5,11 @@ A setting that cannot match is refused. One that only may not match is kept, wit
 
 import difflib
 import functools
-import logging
 import re
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from orchestrator.text import one_line
-
-log = logging.getLogger(__name__)
 
 _TYPESET = str.maketrans(
     dict.fromkeys("\u2018\u2019", "'")
@@ -28,6 +25,9 @@ _ROUTE = re.compile(r"(?<![^/])\[(?=[\w.]+\](?:[/.]|$))")  # app/[id]/page.tsx
 # In double quotes, TOML and Python take the backslash of "secrets\tokens" for an escape.
 _UNESCAPED = str.maketrans({"\b": "/b", "\t": "/t", "\n": "/n", "\f": "/f", "\r": "/r", "\a": "/a"})
 _REGEX = re.compile(r"^\^|[\w*)]\$$|\\[sdw][+*]|\\\.|\x08|\.\+|\([\w -]+\|[\w |-]+\)|^\.\*.*\.\*$")
+SLASHED = re.compile(r"/(.*[\\\[{+*].*)/([gimsu]*)")  # as JavaScript writes an expression
+
+_listeners: list[Callable[[str], object]] = []
 
 
 def tidy(text: str) -> str:
@@ -83,6 +83,15 @@ def glob_for_regex(pattern: str) -> str | None:
     return re.sub(r"\*+", "*", re.sub(r"(?:\\[dwS]|(?<!\\)\.)[+*]", "*", glob)).replace("\\", "")
 
 
+def regex_meant(pattern: str) -> str:
+    """Without what pasting, double quotes or JavaScript's `/…/i` have done to it."""
+    meant = pattern.removesuffix("\n") if pattern.isascii() else tidy(pattern)
+    meant = meant.replace("\b", r"\b")  # in double quotes, \b is a backspace
+    if (slashed := SLASHED.fullmatch(meant)) and slashed[2]:
+        return "".join(f"(?{flag})" for flag in slashed[2] if flag in "ims") + slashed[1]
+    return meant
+
+
 def nearest(word: str, known: Iterable[str], cutoff: float = 0.6) -> str | None:
     by_fold = {fold(name): name for name in known}
     near = difflib.get_close_matches(fold(word), by_fold, n=1, cutoff=cutoff)
@@ -103,4 +112,10 @@ def is_slip(one: str, other: str) -> bool:
 @functools.lru_cache(maxsize=1024)
 def warn(message: str) -> None:
     """Say it once, however many runs share the settings."""
-    log.warning("%s", one_line(message))
+    for listener in _listeners:
+        listener(one_line(message))
+
+
+def on_warning(listener: Callable[[str], object]) -> None:
+    """The package hands in its log here, which the models that warn must not import."""
+    _listeners.append(listener)
