@@ -1,6 +1,5 @@
 """What `run` shows while it works, and its question when the policy says to ask."""
 
-import asyncio
 import json
 import os
 import sys
@@ -9,6 +8,8 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
+
+import anyio
 
 from orchestrator.cli import stdio
 from orchestrator.cli.output import note
@@ -57,7 +58,7 @@ class Progress:
         self._calls = 0
         self._cost = 0.0
         self._line: Live | None = None
-        self._asking = asyncio.Lock()
+        self._asking = anyio.Lock()
         self._unanswered = False
 
     def __str__(self) -> str:
@@ -115,16 +116,11 @@ class Progress:
     async def _read_answer(self) -> str:
         """What was typed before the question, or for one that was withdrawn, is no answer to it."""
         if self._unanswered:
-            await asyncio.sleep(_TOO_LATE_SECONDS)
+            await anyio.sleep(_TOO_LATE_SECONDS)
         termios.tcflush(0, termios.TCIFLUSH)
         stdio.write(2, b"Allow it? [y/N] ")
-        loop, typed = asyncio.get_running_loop(), asyncio.Event()
-        loop.add_reader(0, typed.set)
         self._unanswered = True
-        try:
-            await typed.wait()
-        finally:
-            loop.remove_reader(0)
+        await anyio.wait_readable(0)
         self._unanswered = False
         return stdio.read(0, 4096).decode(errors="replace").strip().lower()
 

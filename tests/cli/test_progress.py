@@ -1,10 +1,11 @@
-import asyncio
 import os
 import pty
 
+import anyio
 import pytest
 
 from orchestrator.cli.progress import Progress
+from orchestrator.tasks import background, task_group
 
 
 @pytest.fixture
@@ -20,21 +21,28 @@ def keyboard():
 
 @pytest.mark.parametrize(("answer", "verdict"), [(b"n\n", "deny"), (b"y\n", "allow")])
 async def test_a_late_yes_to_a_withdrawn_question_answers_no_other(
-    keyboard, capfd, answer, verdict
+    keyboard, capfd, monkeypatch, answer, verdict
 ):
     async def prompt():
         while "[y/N]" not in capfd.readouterr().err:
-            await asyncio.sleep(0.01)
+            await anyio.lowlevel.checkpoint()
 
-    progress = Progress()
-    harmless = asyncio.create_task(progress.ask("Bash", {"command": "ls"}, None))
-    await prompt()
-    harmless.cancel()
-    harmful = asyncio.create_task(progress.ask("Bash", {"command": "git push"}, None))
-    await asyncio.wait([harmless])
-    await asyncio.sleep(0.05)
-    keyboard(b"y\n")
-    await prompt()
-    assert not harmful.done()
-    keyboard(answer)
-    assert (await harmful).behavior == verdict
+    async def ask(command):
+        answers[command] = (await progress.ask("Bash", {"command": command}, None)).behavior
+
+    async def type_during(seconds):
+        pauses.append(seconds)
+        keyboard(b"y\n")
+        await anyio.wait_readable(0)
+
+    monkeypatch.setattr(anyio, "sleep", type_during)
+    progress, answers, pauses = Progress(), {}, []
+    async with task_group() as tasks:
+        async with background(lambda: ask("ls")):
+            await prompt()
+            tasks.start_soon(ask, "git push")
+        await prompt()
+        await anyio.wait_all_tasks_blocked()
+        assert (answers, pauses) == ({}, [1])
+        keyboard(answer)
+    assert answers == {"git push": verdict}
