@@ -12,9 +12,9 @@ import time
 from benchmarks.setting import clean_state
 from orchestrator.config import SandboxConfig
 from orchestrator.errors import Status
+from orchestrator.guard.policy.call import ToolCall
 from orchestrator.guard.policy.redaction import Redactor
 from orchestrator.policy.policy import Policy
-from orchestrator.policy.verdict import ToolCall
 from orchestrator.principal import Principal
 from orchestrator.records.runs import RunStore
 
@@ -54,7 +54,8 @@ async def measure(call: ToolCall, rules: int, calls: int) -> list[float]:
     for _ in range(1 + calls):
         start = time.perf_counter()
         verdict = await policy.decide(call)
-        run.trail.record("tool.verdict", tool=call.tool, input=call.input, **vars(verdict))
+        said = {"decision": verdict.decision, "reason": verdict.reason, "by": verdict.by}
+        run.trail.record("tool.verdict", tool=call.tool, input=call.input, **said)
         times.append((time.perf_counter() - start) * 1000)
     run.finish(Status.DONE)
     return times

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import dataclasses
 import json
 import sys
+from contextlib import aclosing
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -16,7 +16,9 @@ from orchestrator.text import one_line
 
 if TYPE_CHECKING:
     from orchestrator.config import SandboxConfig
-    from orchestrator.policy.verdict import ToolCall, Verdict
+    from orchestrator.guard.policy.call import ToolCall
+    from orchestrator.guard.verdict import Verdict
+    from orchestrator.policy.policy import Policy
     from orchestrator.principal import Principal
 
 
@@ -56,17 +58,20 @@ def check(
     orchestrator policy check Bash command="git push origin main"
     orchestrator policy check "Read(.env)"
     """
-    import asyncio
+    import anyio
 
-    from orchestrator.guard.policy.rules import Rules
+    from orchestrator.policy.policy import Policy
 
     principal = principal.model_copy(update={"attributes": _pairs(attributes)})
     call = _call(tool, _object(whole) | _pairs(arguments))
-    verdict = asyncio.run(_decide(config, principal, call))
-    matches = list(Rules(config.policy, principal).matches(call))
+    judge = Policy(config.policy, principal)
+    verdict, matches = anyio.run(_decide, judge, call), list(judge.rules.matches(call))
     if as_json:
-        matched = [dataclasses.asdict(match) for match in matches]
-        output.print_json(dataclasses.asdict(verdict) | {"matched": matched})
+        first, *matched = (
+            {"decision": each.decision, "reason": each.reason, "by": each.by}
+            for each in (verdict, *matches)
+        )
+        output.print_json(first | {"matched": matched})
     else:
         output.result(one_line(f"{verdict.decision} ({verdict.by}): {verdict.reason}"))
         for match in matches:
@@ -83,8 +88,8 @@ def _call(tool: str, arguments: dict[str, Any]) -> ToolCall:
     """The call as Claude Code would make it: a verdict on any other spelling would mislead."""
     from orchestrator.config.spelling import warn
     from orchestrator.config.tools import argument_of, entries
+    from orchestrator.guard.policy.call import ToolCall
     from orchestrator.policy.doubts import of_argument, of_tool
-    from orchestrator.policy.verdict import ToolCall
 
     try:
         (name, subject, value), *others = entries(tool)
@@ -99,12 +104,8 @@ def _call(tool: str, arguments: dict[str, Any]) -> ToolCall:
     return ToolCall(name, given)
 
 
-async def _decide(config: SandboxConfig, principal: Principal, call: ToolCall) -> Verdict:
-    from contextlib import aclosing
-
-    from orchestrator.policy.policy import Policy
-
-    async with aclosing(Policy(config.policy, principal)) as judge:
+async def _decide(judge: Policy, call: ToolCall) -> Verdict:
+    async with aclosing(judge):
         return await judge.decide(call)
 
 

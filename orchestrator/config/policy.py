@@ -7,8 +7,8 @@ from urllib.parse import urlsplit
 from pydantic import BeforeValidator, Field, SecretStr, field_validator, model_validator
 
 from orchestrator.config.base import MIB, Duration, Names, OneOrMore, Section, Size
-from orchestrator.config.spelling import warn
-from orchestrator.config.tools import Entry, entries
+from orchestrator.config.spelling import regex_meant, warn
+from orchestrator.config.tools import ToolPattern, entries
 
 Decision = Literal["allow", "deny", "ask"]
 
@@ -64,8 +64,8 @@ class Rule(Section):
         return self
 
     @property
-    def entries(self) -> list[Entry]:
-        found: list[Entry] = []
+    def entries(self) -> list[ToolPattern]:
+        found: list[ToolPattern] = []
         for text in self.tool:
             with suppress(ValueError):
                 found += entries(text)
@@ -101,20 +101,30 @@ class Redaction(Section):
     @classmethod
     def _compile(cls, patterns: tuple[str, ...]) -> tuple[str, ...]:
         for number, pattern in enumerate(patterns, 1):
-            import re2
-
-            options = re2.Options()
-            options.log_errors = False
-            try:
-                matches_nothing = re2.fullmatch(pattern, "", options)
-            except re2.error as error:
-                fault = error.args[0].decode(errors="replace").partition(":")[0]
-                glob = "; it is no glob, so write \\S+ in place of *" * pattern.startswith("*")
-                message = f"pattern {number} is not valid RE2 syntax: {fault}{glob}"
-                raise ValueError(message) from None
-            if matches_nothing:
-                raise ValueError(f"pattern {number} matches empty text; write + in place of *")
+            if fault := _fault_in(pattern):
+                raise ValueError(f"pattern {number} {fault}")
         return patterns
+
+    @property
+    def expressions(self) -> list[str]:
+        """The patterns, and whatever else they were plainly meant as."""
+        meant = [each for each in map(regex_meant, self.patterns) if each not in self.patterns]
+        return [*self.patterns, *(each for each in meant if not _fault_in(each))]
+
+
+def _fault_in(pattern: str) -> str | None:
+    """It does not repeat the pattern, which may hold a secret."""
+    import re2  # most runs have no pattern
+
+    options = re2.Options()
+    options.log_errors = False
+    try:
+        matches_nothing = re2.fullmatch(pattern, "", options)
+    except re2.error as error:
+        fault = error.args[0].decode(errors="replace").partition(":")[0]
+        glob = "; it is no glob, so write \\S+ in place of *" * pattern.startswith("*")
+        return f"is not valid RE2 syntax: {fault}{glob}"
+    return "matches empty text; write + in place of *" if matches_nothing else None
 
 
 class PolicySettings(Section):

@@ -68,6 +68,7 @@ SUBJECTS = {
     "WebFetch": "url",
 }
 """The argument that the text in `Tool(...)` is about."""
+PATH_ARGUMENTS = frozenset({"file_path", "notebook_path", "path"})
 
 _SPELLINGS = {fold(name): RENAMED.get(name, name) for name in (*TOOLS, *RENAMED, *REMOVED)}
 _NAME = r"(?:\[[^\]]+\]|[\w*?.-])+"
@@ -81,7 +82,7 @@ _GROUP = re.compile(r"\^?(?:[({]([\w\s,|.*-]+)[)}]|(.*?))\$?", re.DOTALL)
 _DOMAIN = re.compile(r"domain\s*:\s*([a-z0-9_*-]+(?:\.[a-z0-9_*-]+)*)\.?", re.IGNORECASE | re.ASCII)
 
 
-class Entry(NamedTuple):
+class ToolPattern(NamedTuple):
     """`Bash(git push:*)`, `Agent(model:opus)`, or a name alone."""
 
     tool: str
@@ -95,14 +96,14 @@ class Entry(NamedTuple):
 
 
 @functools.lru_cache(maxsize=2**14)
-def entries(written: str) -> tuple[Entry, ...]:
+def entries(written: str) -> tuple[ToolPattern, ...]:
     """Raises ValueError for text that no call could match."""
     group = _GROUP.fullmatch(tidy(written))  # a hook's matcher, such as ^(Write|Edit)$
     assert group is not None
     text = group[1] or group[2]
     if fold(text) in _SPELLINGS:
-        return (Entry(_name(text)),)
-    found: list[Entry] = []
+        return (ToolPattern(_name(text)),)
+    found: list[ToolPattern] = []
     position, spaced = 0, False
     while position < len(text) or not found:
         if not (entry := _ENTRY.match(text, position)):
@@ -125,17 +126,26 @@ def argument_of(tool: str, name: str) -> str:
     return name if name in known else next(alike, name)
 
 
+@functools.lru_cache(maxsize=1024)
+def argument_meant(tool: str, written: str, any_path: bool) -> str:
+    """With `any_path`, `path` and `file_path` both stand for whichever of them the tool has."""
+    subject = SUBJECTS.get(tool)
+    if any_path and subject in PATH_ARGUMENTS and fold(written) in map(fold, PATH_ARGUMENTS):
+        return subject
+    return argument_of(tool, tidy(written))
+
+
 def _name(text: str) -> str:
     """No tool's name has a dot: `.*` is a regular expression's, and any other becomes `_`."""
     name = re.sub(r"(?i)^mcp__", "mcp__", text).replace(".*", "*").replace(".", "_")
     return _SPELLINGS.get(fold(text), name)
 
 
-def _entry(tool: str, inside: str | None) -> Entry:
+def _entry(tool: str, inside: str | None) -> ToolPattern:
     if tool in ("Read", "Edit") and inside == "*":  # every path, for all the tools of its kind
         inside = "//**"
     if inside is None or (inside := inside.strip()) in ("*", "*:*", ":*"):
-        return Entry(tool)
+        return ToolPattern(tool)
     inside = re.sub(r"\\([()])", r"\1", inside)
     subject = SUBJECTS.get(tool, "")
     name, colon, value = (part.strip() for part in inside.partition(":"))
@@ -144,7 +154,7 @@ def _entry(tool: str, inside: str | None) -> Entry:
     is_prefix = subject == "command" and value == "*"  # Bash(timeout:*) is about a program
     if colon and is_argument and name.replace("-", "_").isidentifier() and not is_prefix:
         if name != subject:
-            return Entry(tool, name, value)
+            return ToolPattern(tool, name, value)
         inside = value
     if not subject or not inside:
         right = tool not in TOOLS and nearest(tool, SUBJECTS)
@@ -159,7 +169,7 @@ def _entry(tool: str, inside: str | None) -> Entry:
         raise ValueError(
             f"{tool}({inside}) is an exception, and rules have none; narrow the others"
         )
-    return Entry(tool, subject, inside)
+    return ToolPattern(tool, subject, inside)
 
 
 def _unreadable(written: str) -> ValueError:

@@ -1,1 +1,1 @@
-"""Who is acting, and what they may do."""
+"""What surrounds guard/policy: the decision service, warnings, and rules for built-in tools."""

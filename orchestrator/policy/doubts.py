@@ -1,29 +1,41 @@
-"""Finds rules that load but will hardly do what they say, each with the nearest that would. Pure.
+"""Finds settings that load but will hardly do what they say, each with the nearest that would.
 
 None is refused, since a newer Claude Code or an MCP server may have what looks like a slip.
 """
 
 import functools
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Mapping
 from fnmatch import fnmatchcase
 
-from orchestrator.config.policy import Decision, PolicySettings, PrincipalPattern, Rule
+from orchestrator.config import spelling
+from orchestrator.config.policy import PolicySettings, PrincipalPattern, Redaction, Rule
 from orchestrator.config.spelling import choices, fold, glob_for_regex, is_slip, items, nearest
-from orchestrator.config.tools import ARGUMENTS, REMOVED, SUBJECTS, TOOLS, Entry
-from orchestrator.guard.policy import shell
-from orchestrator.guard.policy.arguments import PATH_ARGUMENTS
-from orchestrator.guard.policy.conditions import readings
-from orchestrator.guard.policy.scope import argument_meant, is_for
+from orchestrator.config.tools import (
+    ARGUMENTS,
+    PATH_ARGUMENTS,
+    REMOVED,
+    SUBJECTS,
+    TOOLS,
+    ToolPattern,
+    argument_meant,
+)
+from orchestrator.guard.policy.arguments import also_meant
+from orchestrator.guard.policy.redaction import VARIABLE
+from orchestrator.guard.policy.rules import is_for, names_tool
+from orchestrator.guard.verdict import STRICTEST_FIRST, Decision
 from orchestrator.layout import HOME, WORKSPACE
-from orchestrator.policy.verdict import STRICTEST_FIRST
+from orchestrator.policy import shell
 from orchestrator.principal import Principal
+
+Tools = Mapping[str, Collection[str]]
+"""One server's tools, as mcp__SERVER__TOOL, each with the arguments that its schema names."""
 
 _HOST_PATH = re.compile(rf"(?!/?{HOME}\b)(?:/+(?:Users|home)/[^*/]|/*[A-Za-z]:[\\/]|/+mnt/[a-z]/)")
 _COMMAND_LIST = re.compile(r"(?<=\*)\s*,\s*(?=\w)")
 
 
-def doubts(settings: PolicySettings, principal: Principal) -> Iterator[str]:
+def of_rules(settings: PolicySettings, principal: Principal) -> Iterator[str]:
     lenient = settings.rules and not any(rule.restricts for rule in settings.rules)
     if lenient and "default" not in settings.model_fields_set:
         yield 'Every policy rule allows, and so does the default. Set policy.default = "deny".'
@@ -52,7 +64,9 @@ def doubts(settings: PolicySettings, principal: Principal) -> Iterator[str]:
 
 @functools.lru_cache(maxsize=2**14)
 def _of_text(
-    entries: tuple[Entry, ...], match: tuple[tuple[str, tuple[str, ...]], ...], restricts: bool
+    entries: tuple[ToolPattern, ...],
+    match: tuple[tuple[str, tuple[str, ...]], ...],
+    restricts: bool,
 ) -> list[str]:
     found = [
         doubt for entry in entries for doubt in (of_tool(entry.tool), _of_entry(entry, restricts))
@@ -95,7 +109,7 @@ def of_tool(tool: str) -> str | None:
     return f"{tool!r} is no tool that this release knows. {mend}"
 
 
-def _of_entry(entry: Entry, restricts: bool) -> str | None:
+def _of_entry(entry: ToolPattern, restricts: bool) -> str | None:
     tool, name, pattern = entry
     if not entry.is_about_subject:
         return None
@@ -129,7 +143,7 @@ def _of_glob(name: str, pattern: str, restricts: bool) -> str | None:
         return (
             f"{pattern!r} is read as one glob for the whole {name}. Did you mean {_quoted(meant)}?"
         )
-    if not restricts and (others := readings(name, pattern)):
+    if not restricts and (others := also_meant(name, pattern)):
         return f"{pattern!a} allows only what is spelt just so. Did you mean {_quoted(*others)}?"
     return None
 
@@ -174,3 +188,48 @@ def _of_principal(wanted: PrincipalPattern, principal: Principal, restricts: boo
         for has in principal.attributes:
             if is_slip(fold(name), fold(has)):
                 yield f"the principal has no attribute {name!r}. Did you mean {has!r}?"
+
+
+def of_catalogue(settings: PolicySettings, tools: Tools) -> Iterator[str]:
+    """Compares the rules that restrict with the tools that a host's MCP server really has."""
+    for number, rule in enumerate(settings.rules, 1):
+        for entry in rule.entries if rule.restricts else ():
+            if not any(_aims_at(entry.tool, tool) for tool in tools):
+                continue
+            covered = [tool for tool in tools if names_tool(entry.tool, tool, widely=True)]
+            if not covered:
+                near = nearest(entry.tool, tools, 0)
+                yield f"Policy rule {number}: {entry.tool} matches no tool. Did you mean {near!r}?"
+            has = [name for tool in covered for name in tools[tool]]
+            for name in filter(None, [*rule.match, entry.argument]) if has else ():
+                if fold(name) not in map(fold, has):
+                    yield (
+                        f"Policy rule {number}: {entry.tool} has no argument {name!a}. "
+                        f"Did you mean {nearest(name, has, 0)!r}?"
+                    )
+
+
+def _aims_at(written: str, tool: str) -> bool:
+    """Whether it names this tool or its server, but for a letter or an underscore."""
+    if not written.startswith("mcp__"):
+        return False
+    named, server = (fold(name.split("__")[1]) for name in (written, tool))
+    return named == server or is_slip(named, server) or fold(written) == fold(tool)
+
+
+def of_redaction(wanted: Redaction, variables: Collection[str]) -> Iterator[str]:
+    """No warning repeats a pattern or a value: it may hold a secret."""
+    for number, meant in enumerate(map(spelling.regex_meant, wanted.patterns), 1):
+        it = f"Pattern {number} of policy.redact"
+        # Without its slashes or spaces, a pattern such as /\w+/ would take out every word.
+        if spelling.SLASHED.fullmatch(meant):
+            yield f"{it} matches only between slashes. Take them off, or write [/] if you mean it."
+        elif meant != meant.strip(" "):
+            yield f"{it} matches only next to a space. Take it off, or write [ ] if you mean it."
+        elif re.fullmatch(r"[\w =:-]*[\w=:-]\*", meant):
+            yield f"{it} is no glob: its * repeats one character. Write \\S+ in place of the *."
+        elif re.search(r"^(\(\?i\))?\^|[^\\]\$$", meant) and "(?m" not in meant:
+            yield f"{it} has ^ or $, which match only at the ends of a whole result. Write \\b."
+    for number, value in enumerate(wanted.values, 1):
+        if VARIABLE.sub(r"\1", value.get_secret_value().strip()) in variables:
+            yield f"Value {number} of policy.redact is a variable's name. Move it to `env`."

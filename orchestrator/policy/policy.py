@@ -3,16 +3,22 @@
 "allow" means that the policy has no objection. The SDK's own permissions still apply.
 """
 
-import asyncio
 import logging
+import os
+
+import anyio
 
 from orchestrator.config.policy import PolicySettings
 from orchestrator.config.spelling import warn
-from orchestrator.guard.policy.rules import Rules
-from orchestrator.policy import catalogue
-from orchestrator.policy.doubts import doubts
-from orchestrator.policy.verdict import ToolCall, Verdict
+from orchestrator.guard.policy.call import ToolCall
+from orchestrator.guard.policy.redaction import Redactor
+from orchestrator.guard.policy.rules import Rulebook
+from orchestrator.guard.policy.service import stricter
+from orchestrator.guard.verdict import Verdict
+from orchestrator.policy import doubts
+from orchestrator.policy.built_in import BuiltInRules
 from orchestrator.principal import Principal
+from orchestrator.tasks import in_thread
 
 log = logging.getLogger(__name__)
 
@@ -24,11 +30,11 @@ class Policy:
     """The policy of one run. Raises ConfigError if the decision service's secret is not set."""
 
     def __init__(self, settings: PolicySettings, principal: Principal) -> None:
-        for doubt in doubts(settings, principal):
+        for doubt in doubts.of_rules(settings, principal):
             warn(doubt)
+        self.rules = Rulebook(settings, principal, BuiltInRules)
         self._settings = settings
-        self._rules = Rules(settings, principal)
-        self._one_thread = asyncio.Lock()  # a run that sends huge calls delays only itself
+        self._one_thread = anyio.Lock()  # a run that sends huge calls delays only itself
         self._service = None
         if settings.pdp_url:
             from orchestrator.policy.service import DecisionService  # an HTTP stack: load if used
@@ -38,28 +44,35 @@ class Policy:
     async def decide(self, call: ToolCall) -> Verdict:
         """Never raises: a call that cannot be judged is denied."""
         try:
-            local = await self._by_rules(call)
-            if local.decision == "deny" or self._service is None:
-                return local
-            remote = await self._service.decide(call)
+            by_rules = await self._by_rules(call)
+            if by_rules.decision == "deny" or self._service is None:
+                return by_rules
+            by_service = await self._service.decide(call)
         except Exception as error:
             log.warning("The policy failed on a tool call and denied it: %s", type(error).__name__)
             return Verdict("deny", "The policy could not judge this call.", "failure")
-        if remote.by == "failure":
-            log.warning("%s Check policy.pdp_url.", remote.reason)
-        return local if (local.decision, remote.decision) == ("ask", "allow") else remote
+        if by_service.by == "failure":
+            log.warning("%s Check policy.pdp_url.", by_service.reason)
+        return stricter(by_rules, by_service)
 
-    def note_tools(self, tools: catalogue.Tools) -> None:
+    def note_tools(self, tools: doubts.Tools) -> None:
         """Warn of rules that miss what a host's MCP server has just listed."""
-        for miss in catalogue.misses(self._settings, tools):
-            warn(miss)
+        for doubt in doubts.of_catalogue(self._settings, tools):
+            warn(doubt)
 
     async def aclose(self) -> None:
         if self._service:
             await self._service.aclose()
 
     async def _by_rules(self, call: ToolCall) -> Verdict:
-        if self._rules.work(call) <= _QUICK_WORK:
-            return self._rules.decide(call)
+        if self.rules.work(call) <= _QUICK_WORK:
+            return self.rules.decide(call)
         async with self._one_thread:
-            return await asyncio.to_thread(self._rules.decide, call)
+            return await in_thread(self.rules.decide, call)
+
+
+def redactor_for(settings: PolicySettings) -> Redactor:
+    """The redactor of one run, which knows the secrets in the host's variables."""
+    for doubt in doubts.of_redaction(settings.redact, os.environ):
+        warn(doubt)
+    return Redactor(settings, os.environ)

@@ -5,6 +5,7 @@ import json
 import pytest
 
 from orchestrator import Sandbox
+from tests.cli.in_process import command
 from tests.support.agents import ask, bash
 
 ADVICE = "With no --workspace"
@@ -50,10 +51,10 @@ def test_include_adds_to_the_setting(cli, tmp_path):
     assert "d/.env" in done.stderr
 
 
-@pytest.mark.parametrize("command", ["run Go", "resume last Go", "exec", "batch x", "spawn x"])
-def test_each_command_that_starts_a_sandbox_checks_include(cli, command):
-    name, *rest = command.split()
-    done = cli(name, "--include", "../.env", *(rest or ["true"]))
+@pytest.mark.parametrize("line", ["run Go", "resume last Go", "exec", "batch x", "spawn x"])
+def test_each_command_that_starts_a_sandbox_checks_include(line):
+    name, *rest = line.split()
+    done = command(name, "--include", "../.env", *(rest or ["true"]))
     assert done.returncode == 2
     assert "'../.env' names nothing in the workspace" in done.stderr
 
@@ -71,9 +72,9 @@ async def test_each_row_of_runs_says_what_it_was_for_and_where(script, cli, tmp_
     cli("run", "Never asked", "--setup", "false")
     cli("run", "Never started", "--runtime", "absent")
 
-    header, *rows = cli("runs").stdout.splitlines()
+    header, *rows = command("runs").stdout.splitlines()
     assert header.split()[-2:] == ["WORKSPACE", "PROMPT"]
-    listed = json.loads(cli("runs", "--json").stdout)
+    listed = json.loads(command("runs", "--json").stdout)
     folder, prompt = header.index("WORKSPACE"), header.index("PROMPT")
     cells = [[row[folder:prompt].strip(), row[prompt:]] for row in rows]
     assert cells[0][1].startswith(f"({listed[0]['error'][:20]}")

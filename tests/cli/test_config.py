@@ -9,6 +9,7 @@ import pytest
 
 from orchestrator import ConfigError, SandboxConfig
 from orchestrator.config.paths import user_config_file
+from tests.cli.in_process import command
 
 CLEAN = 'runtime = "runsc"\n\n[limits]\nmemory = "2g"\ntimeout = "90m"\n'
 
@@ -78,17 +79,17 @@ def test_the_current_folder_is_never_read(tmp_path, monkeypatch):
     assert SandboxConfig.load() == SandboxConfig()
 
 
-def test_init_writes_a_file_that_changes_nothing_until_it_is_uncommented(cli, tmp_path):
-    assert cli("init").returncode == 0
+def test_init_writes_a_file_that_changes_nothing_until_it_is_uncommented(tmp_path):
+    assert command("init").returncode == 0
     assert SandboxConfig.load().model_dump() == SandboxConfig().model_dump()
     uncommented = re.sub(r"(?m)^# (\w+ = )", r"\1", user_config_file().read_text())
     config = load(tmp_path, uncommented)
     limits = SandboxConfig(limits={"host_memory": "1g"}).limits  # the one with no fixed default
     assert (config.runtime, config.limits) == ("runsc", limits)
-    jsonschema.validate(tomllib.loads(uncommented), json.loads(cli("init", "--schema").stdout))
+    jsonschema.validate(tomllib.loads(uncommented), json.loads(command("init", "--schema").stdout))
 
 
-def test_init_overwrites_nothing(cli, tmp_path):
+def test_init_overwrites_nothing(tmp_path):
     (file := tmp_path / "config.toml").write_text(CLEAN)
-    assert cli("init", file).returncode == 2
+    assert command("init", file).returncode == 2
     assert file.read_text() == CLEAN

@@ -12,6 +12,7 @@ import time
 import pytest
 
 from orchestrator.testing import Failure, Reply
+from tests.cli.in_process import command
 from tests.support.agents import bash
 
 COMMAND = [sys.executable, "-m", "orchestrator"]
@@ -30,8 +31,8 @@ def test_a_task_from_set_up_to_apply(script, cli, tmp_path):
         assert shown in done.stderr
     assert "\x1b" not in done.stderr
     assert not (workspace / "out.txt").exists()
-    assert "+grown" in cli("diff", "last").stdout
-    assert cli("apply", "last").returncode == 0
+    assert "+grown" in command("diff", "last").stdout
+    assert command("apply", "last").returncode == 0
     assert (workspace / "out.txt").read_text() == "grown\n"
 
 
@@ -50,7 +51,7 @@ def test_json_gives_one_object_however_the_run_ends(script, cli, step, flags, co
     outcome = json.loads(done.stdout)
     assert (done.returncode, outcome["status"]) == (code, status)
     assert outcome.keys() >= {"run_id", "status", "result", "cost_usd", "changed_files"}
-    assert json.loads(cli("show", outcome["run_id"], "--json").stdout)["status"] == status
+    assert json.loads(command("show", outcome["run_id"], "--json").stdout)["status"] == status
 
 
 @pytest.mark.parametrize(
@@ -64,25 +65,25 @@ def test_json_gives_one_object_however_the_run_ends(script, cli, step, flags, co
         ({}, ["--allow-host", "not a host"], 2, "network.allow"),
     ],
 )
-def test_what_is_missing_gets_one_line_with_the_mend(script, cli, variables, flags, code, mend):
+def test_what_is_missing_gets_one_line_with_the_mend(script, variables, flags, code, mend):
     script("Done")
-    done = cli("run", "Go", *flags, env=os.environ | variables)
+    done = command("run", "Go", *flags, env=variables)
     [line] = done.stderr.splitlines()
     assert (done.returncode, done.stdout) == (code, "")
     assert line.startswith("error: ")
     assert mend in line
 
 
-def test_ctrl_c_keeps_the_work(script, cli):
+def test_ctrl_c_keeps_the_work(script):
     model = script(bash("echo kept > made"), Reply(["Never"], delay=170))
-    command = [*COMMAND, "run", "Go", "--json"]
-    with subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE) as process:
+    line = [*COMMAND, "run", "Go", "--json"]
+    with subprocess.Popen(line, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE) as process:
         while len(model.requests) < 2 and process.poll() is None:
             time.sleep(0.02)
         process.send_signal(signal.SIGINT)
         outcome = json.load(process.stdout)
     assert (process.returncode, outcome["status"]) == (130, "interrupted")
-    assert "+kept" in cli("diff", "last").stdout
+    assert "+kept" in command("diff", "last").stdout
 
 
 @pytest.mark.parametrize(("answer", "changed"), [(b"y\n", ["made"]), (b"\n", [])])
@@ -90,8 +91,8 @@ def test_a_terminal_is_asked_about_the_exact_call(script, tmp_path, answer, chan
     script(bash("touch made # \u202ehidden"), "Done")
     (config := tmp_path / "c.toml").write_text('[[policy.rules]]\ntool = "Bash"\ndecision = "ask"')
     ours, theirs = pty.openpty()
-    command = [*COMMAND, "run", "Go", "--json", "--config", config]
-    with subprocess.Popen(command, stdin=theirs, stderr=theirs, stdout=subprocess.PIPE) as process:
+    line = [*COMMAND, "run", "Go", "--json", "--config", config]
+    with subprocess.Popen(line, stdin=theirs, stderr=theirs, stdout=subprocess.PIPE) as process:
         shown = b""
         while process.poll() is None:
             if select.select([ours], [], [], 0.05)[0]:
@@ -119,6 +120,6 @@ def test_help_imports_nothing_heavy():
     assert not imported & {"pydantic", "sqlalchemy", "docker", "claude_agent_sdk", "rich"}
 
 
-def test_the_shell_can_complete_commands(cli):
+def test_the_shell_can_complete_commands():
     asked = {"_ORCHESTRATOR_COMPLETE": "bash_complete", "COMP_WORDS": "o doc", "COMP_CWORD": "1"}
-    assert cli(env=os.environ | asked).stdout.strip() == "plain,doctor"
+    assert command(env=asked).stdout.strip() == "plain,doctor"

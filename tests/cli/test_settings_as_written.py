@@ -11,7 +11,8 @@ from orchestrator.config.spelling import warn
 from orchestrator.gateway.refusal import Refusal
 from orchestrator.guard.model.screen import screen
 from orchestrator.guard.network.access import Access, Grant
-from orchestrator.guard.policy.redaction import MARK, Redactor
+from orchestrator.guard.policy.redaction import MARK
+from orchestrator.policy.policy import redactor_for
 
 load = SandboxConfig.load
 
@@ -168,7 +169,7 @@ def test_a_model_unlike_any_is_kept_and_reported(caplog, model, meant):
 def test_a_secret_is_redacted_however_it_is_given(monkeypatch, redact):
     monkeypatch.setenv("TOKEN", "key-1234")
     monkeypatch.setenv("QUOTED", '"key-1234"')
-    redactor = Redactor(load(policy={"redact": redact}).policy)
+    redactor = redactor_for(load(policy={"redact": redact}).policy)
     assert redactor.redact("a key-1234, a key") == f"a {MARK}, a key"
 
 
@@ -185,23 +186,23 @@ def test_a_secret_is_redacted_however_it_is_given(monkeypatch, redact):
 )
 def test_a_doubtful_secret_is_reported_but_not_repeated(monkeypatch, caplog, redact, says):
     monkeypatch.setenv("hunter2", "the-secret")
-    Redactor(load(policy={"redact": redact}).policy)
+    redactor_for(load(policy={"redact": redact}).policy)
     assert says in caplog.text if says else not caplog.text
     assert "hunter2" not in caplog.text
 
 
 @pytest.mark.parametrize("edge", "/ ")
 def test_the_edges_of_a_pattern_are_part_of_it(edge):
-    redactor = Redactor(load(policy={"redact": {"patterns": [f"{edge}[a-z]+{edge}"]}}).policy)
+    redactor = redactor_for(load(policy={"redact": {"patterns": [f"{edge}[a-z]+{edge}"]}}).policy)
     assert redactor.redact(f"one{edge}key{edge}two") == f"one{MARK}two"
 
 
 def test_an_escaped_bracket_does_not_join_two_patterns_in_a_variable(monkeypatch):
     monkeypatch.setenv("ORCHESTRATOR_POLICY_REDACT_PATTERNS", r"key\[\d+,token=\w+\]")
-    assert Redactor(load().policy).redact("key[12") == MARK
+    assert redactor_for(load().policy).redact("key[12") == MARK
 
 
 def test_a_misspelt_secret_variable_is_refused_with_the_nearest(monkeypatch):
     monkeypatch.setenv("DATABASE_PASSWORD", "the-secret")
     with pytest.raises(ConfigError, match=r"Did you mean DATABASE_PASSWORD\?"):
-        Redactor(load(policy={"redact": {"env": ["database_pasword"]}}).policy)
+        redactor_for(load(policy={"redact": {"env": ["database_pasword"]}}).policy)

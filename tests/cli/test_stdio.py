@@ -13,6 +13,7 @@ import pytest
 
 from orchestrator.cli.prompt import compose
 from orchestrator.errors import ConfigError
+from tests.cli.in_process import command
 from tests.support.agents import bash
 
 COMMAND = [sys.executable, "-m", "orchestrator"]
@@ -94,8 +95,8 @@ def test_an_idle_pipe_does_not_hang_a_run(script, late):
 
 @pytest.mark.parametrize(("stream", "to"), [("stdout", 1), ("stderr", 2)])
 def test_exec_waits_for_a_non_blocking_reader(stream, to, tmp_path):
-    command = ["exec", "--workspace", tmp_path, "sh", "-c", f"head -c 8M /dev/zero >&{to}"]
-    assert through_a_full_pipe(command, stream) == (0, bytes(8 * 2**20))
+    line = ["exec", "--workspace", tmp_path, "sh", "-c", f"head -c 8M /dev/zero >&{to}"]
+    assert through_a_full_pipe(line, stream) == (0, bytes(8 * 2**20))
 
 
 def test_so_do_the_other_commands(cli):
@@ -107,8 +108,8 @@ def test_so_do_the_other_commands(cli):
 def test_an_empty_non_blocking_stdin_is_not_a_closed_one():
     theirs, ours = os.pipe()
     os.set_blocking(theirs, False)
-    command = [*COMMAND, "exec", "sh", "-c", "echo ready; cat"]
-    with subprocess.Popen(command, stdin=theirs, stdout=PIPE) as process:
+    line = [*COMMAND, "exec", "sh", "-c", "echo ready; cat"]
+    with subprocess.Popen(line, stdin=theirs, stdout=PIPE) as process:
         assert process.stdout.readline() == b"ready\n"
         os.write(ours, b"late")
         os.close(ours), os.close(theirs)
@@ -127,7 +128,7 @@ def test_a_reader_that_leaves_or_a_full_disk_gets_no_traceback(cli):
 
 
 @pytest.mark.parametrize(("gone", "code"), [("stdout", 141), ("stderr", 0)])
-def test_a_run_outlives_its_reader(script, cli, gone, code):
+def test_a_run_outlives_its_reader(script, gone, code):
     script(bash("echo kept > made"), "Done")
     ours, theirs = os.pipe()
     os.close(ours)
@@ -136,9 +137,9 @@ def test_a_run_outlives_its_reader(script, cli, gone, code):
     os.close(theirs)
     assert done.returncode == code
     assert done.stdout == b"Done\n" or b"Changed (1): made" in done.stderr
-    assert "+kept" in cli("diff", "last").stdout
+    assert "+kept" in command("diff", "last").stdout
 
 
-def test_closed_descriptors_are_not_taken_for_the_commands_own_files(cli):
+def test_closed_descriptors_are_not_taken_for_the_commands_own_files():
     assert shell(f"{LINE} exec sh -c 'cat; seq 9999; seq 9999 >&2' <&- >&- 2>&-").returncode == 0
-    assert cli("audit", "verify", "last").stdout.startswith("Intact and complete")
+    assert command("audit", "verify", "last").stdout.startswith("Intact and complete")

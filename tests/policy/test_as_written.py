@@ -9,29 +9,35 @@ from hypothesis import strategies as st
 from orchestrator import ConfigError, Principal, SandboxConfig
 from orchestrator.config.policy import PolicySettings
 from orchestrator.config.spelling import warn
-from orchestrator.guard.policy import shell
-from orchestrator.guard.policy.rules import Rules
-from orchestrator.policy.doubts import doubts
-from orchestrator.policy.verdict import ToolCall
+from orchestrator.guard.policy.call import ToolCall
+from orchestrator.guard.policy.rules import Rulebook
+from orchestrator.policy import shell
+from orchestrator.policy.built_in import BuiltInRules
+from orchestrator.policy.doubts import of_rules
+from tests.cli import in_process
 
 ADA = Principal(user="ada", tenant="acme", attributes={"role": "intern"})
 PUSH = {"command": "git push origin main"}
 MESSAGE = "ls \"$(cat <<'EOF'\n{}\nEOF\n)\""
 
 
+def rulebook(settings, principal):
+    return Rulebook(settings, principal, BuiltInRules)
+
+
 def applies(decision, rule, tool, **arguments):
     rule = rule if isinstance(rule, dict) else {"tool": rule}
     settings = PolicySettings(rules=[rule | {"decision": decision}])
-    return Rules(settings, ADA).decide(ToolCall(tool, arguments)).by == "rule 1"
+    return rulebook(settings, ADA).decide(ToolCall(tool, arguments)).by == "rule 1"
 
 
 def decision_on(call, *rules):
-    return Rules(PolicySettings(default="deny", rules=rules), ADA).decide(call).decision
+    return rulebook(PolicySettings(default="deny", rules=rules), ADA).decide(call).decision
 
 
 def said(*rules):
     settings = PolicySettings(default="ask", rules=[{"decision": "deny"} | rule for rule in rules])
-    return " ".join(doubts(settings, ADA))
+    return " ".join(of_rules(settings, ADA))
 
 
 def bash(**match):
@@ -200,7 +206,7 @@ def test_talk_of_a_command_is_not_denied(command):
 def test_a_chain_is_allowed_only_if_each_command_is(command, allowed):
     rules = [{"tool": tool, "decision": "allow"} for tool in ("Bash(ls:*)", "Bash(git log)")]
     rules.append({"tool": ["Bash(cat*)", "Bash(A=1 make)"], "decision": "allow"})
-    judge = Rules(PolicySettings(default="deny", rules=rules), ADA)
+    judge = rulebook(PolicySettings(default="deny", rules=rules), ADA)
     assert (judge.decide(ToolCall("Bash", {"command": command})).decision == "allow") is allowed
 
 
@@ -230,7 +236,7 @@ def test_a_line_built_to_make_the_reading_backtrack_is_read(piece):
 
 def test_many_rules_that_allow_do_not_each_read_a_long_command():
     rules = [{"tool": f"Bash(tool{n} *)", "decision": "allow"} for n in range(2000)]
-    judge = Rules(PolicySettings(default="deny", rules=rules), ADA)
+    judge = rulebook(PolicySettings(default="deny", rules=rules), ADA)
     verdicts = [
         judge.decide(ToolCall("Bash", {"command": "tool1999 '" + "?" * 500_000 + end})).by
         for end in ("'", "")
@@ -289,7 +295,9 @@ def test_a_discarded_stream_is_no_file():
 
 
 def test_a_line_too_long_to_split_is_denied_and_a_long_script_is_not():
-    judge = Rules(PolicySettings(rules=[{"tool": "Bash(rm *), Read(a)", "decision": "ask"}]), ADA)
+    judge = rulebook(
+        PolicySettings(rules=[{"tool": "Bash(rm *), Read(a)", "decision": "ask"}]), ADA
+    )
     scripts = ("".join(f"echo line {n}\n" for n in range(lines)) for lines in (5_000, 60_000))
     scripts = [*scripts, "cat > b <<'E'\n" + "print('rm a')\n" * 70_000 + "E"]
     verdicts = [judge.decide(ToolCall("Bash", {"command": script})).by for script in scripts]
@@ -426,8 +434,8 @@ def test_a_rule_that_a_stricter_one_hides_is_reported():
 
 def test_a_list_of_permissions_that_forbids_nothing_is_reported():
     rules = [{"tool": "Read", "decision": "allow"}]
-    assert 'policy.default = "deny"' in next(doubts(PolicySettings(rules=rules), ADA))
-    assert not list(doubts(PolicySettings(rules=rules, default="allow"), ADA))
+    assert 'policy.default = "deny"' in next(of_rules(PolicySettings(rules=rules), ADA))
+    assert not list(of_rules(PolicySettings(rules=rules, default="allow"), ADA))
 
 
 def test_ordinary_rules_get_no_word():
@@ -441,12 +449,15 @@ def test_ordinary_rules_get_no_word():
     )
 
 
-def test_trying_a_rule_agrees_and_warns(cli, tmp_path):
+def test_trying_a_rule_agrees_and_warns(tmp_path):
+    warn.cache_clear()
     (file := tmp_path / "config.toml").write_text(
         '[[policy.rules]]\ntool = ["Bash(git push:*)", "Wirte"]\ndecision = "deny"'
     )
-    denied = cli("policy", "check", "--config", file, "bash", "Command=cd a && git push")
+    denied = in_process.command(
+        "policy", "check", "--config", file, "bash", "Command=cd a && git push"
+    )
     assert (denied.returncode, denied.stdout[:13]) == (1, "deny (rule 1)")
     assert denied.stderr.count("Did you mean 'Write'?") == 1
-    assert cli("policy", "check", "--config", file, "Bash(git push)").returncode == 1
-    assert cli("policy", "check", "--config", file, "Bash(git pull)").returncode == 0
+    assert in_process.command("policy", "check", "--config", file, "Bash(git push)").returncode == 1
+    assert in_process.command("policy", "check", "--config", file, "Bash(git pull)").returncode == 0

@@ -2,15 +2,19 @@ import json
 import ssl
 from contextlib import aclosing
 
+import anyio
 import certifi
 import pytest
 
 from orchestrator.config.policy import PolicySettings
 from orchestrator.errors import ConfigError
+from orchestrator.guard.policy.call import ToolCall
+from orchestrator.guard.verdict import Verdict
 from orchestrator.policy.policy import Policy
-from orchestrator.policy.service import _trust
-from orchestrator.policy.verdict import ToolCall, Verdict
+from orchestrator.policy.service import trust
 from orchestrator.principal import Principal
+from orchestrator.tasks import background
+from tests.cli.in_process import command
 
 ADA = Principal(user="ada", tenant="acme", attributes={"role": "dev"})
 CALL = ToolCall("mcp__crm__find", {"name": "x"}, "toolu_1", "s1", "Explore", "default", "crm")
@@ -27,6 +31,11 @@ QUESTION = {
     },
 }
 ALLOW = {"decision": "allow"}
+
+
+@pytest.fixture(autouse=True)
+def no_wait_between_attempts(monkeypatch):
+    monkeypatch.setattr(anyio, "sleep", lambda seconds: anyio.lowlevel.checkpoint())
 
 
 async def ask(server, principal=ADA, call=CALL, **settings):
@@ -87,6 +96,22 @@ async def test_the_timeout_covers_the_whole_exchange(service, answer):
     assert "policy.pdp_timeout" in verdict.reason
 
 
+async def test_a_fault_that_lasts_is_tried_three_times_and_named(service):
+    server = service(503)
+    assert "answered with status 503" in (await ask(server)).reason
+    assert len(server.seen) == 3
+    assert "could not be reached (ConnectError)" in (await ask(service("down"))).reason
+
+
+async def test_a_call_that_is_given_up_leaves_the_service_usable(service):
+    server = service("drip", ALLOW)
+    async with aclosing(Policy(PolicySettings(pdp_url=server.url), ADA)) as policy:
+        async with background(lambda: policy.decide(CALL)):
+            while not server.seen:
+                await anyio.lowlevel.checkpoint()
+        assert (await policy.decide(CALL)).allowed
+
+
 async def test_a_passing_fault_is_retried_and_a_refusal_is_not(service):
     assert (await ask(service(503, 429, ALLOW), pdp_timeout=60)).decision == "allow"
     refusing = service(403, ALLOW)
@@ -139,7 +164,7 @@ async def test_the_example_service(example_service):
     assert "401" in (await ask(example_service)).reason
 
 
-def test_policy_check_names_the_deciding_rule(cli, tmp_path, service):
+def test_policy_check_names_the_deciding_rule(tmp_path, service):
     config = tmp_path / "config.toml"
     config.write_text(f"""
         [policy]
@@ -150,26 +175,26 @@ def test_policy_check_names_the_deciding_rule(cli, tmp_path, service):
         ]
     """)
     check = ["policy", "check", "--config", config, "Bash"]
-    denied = cli(*check, "command=git push", "--attribute", "role=intern")
+    denied = command(*check, "command=git push", "--attribute", "role=intern")
     assert denied.returncode == 1
     first, second, third = denied.stdout.splitlines()
     assert first == "deny (rule 2): No."
     assert second.startswith("  rule 2 decides:")
     assert third.startswith("  rule 1 also matches:")
 
-    allowed = cli(*check, "--input", '{"command": "git push"}', "--json")
+    allowed = command(*check, "--input", '{"command": "git push"}', "--json")
     assert allowed.returncode == 0
     answer = json.loads(allowed.stdout)
     assert (answer["by"], [match["by"] for match in answer["matched"]]) == ("service", ["rule 1"])
 
-    misused = cli(*check, "git push")
+    misused = command(*check, "git push")
     assert (misused.returncode, "NAME=VALUE" in misused.stderr) == (2, True)
 
 
 @pytest.mark.parametrize("bundle", ["", certifi.where()], ids=["the system's", "a company's"])
 def test_its_certificate_is_judged_alike_on_every_python(monkeypatch, bundle):
     monkeypatch.setenv("SSL_CERT_FILE", bundle)
-    context = _trust.__wrapped__()
+    context = trust.__wrapped__()
     differing = ssl.VERIFY_X509_STRICT | ssl.VERIFY_X509_PARTIAL_CHAIN
     assert context.verify_flags & differing == ssl.VERIFY_X509_PARTIAL_CHAIN
     assert (context.verify_mode, context.check_hostname) == (ssl.CERT_REQUIRED, True)

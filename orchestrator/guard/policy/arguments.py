@@ -13,24 +13,20 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
-from typing import Self
 
-from orchestrator.guard.policy import shell
+from orchestrator.config.spelling import choices, glob_for_regex, path_readings, paths_in, tidy
+from orchestrator.config.tools import PATH_ARGUMENTS
+from orchestrator.guard.verdict import Denied
 from orchestrator.layout import HOME, WORKSPACE
 
-PATH_ARGUMENTS = frozenset({"file_path", "notebook_path", "path"})
 MAX_SCANNED = 2**25  # characters of one argument, over all patterns: about half a second
-_COST_OF_A_TRY = 32  # in characters, so that a flood of short commands counts too
-_COST_OF_A_PATH = 512
-_COST_OF_A_STEP = 128  # in splitting a line of shell
-_COST_OF_A_CHARACTER = 16  # of its commands. A here-document's text costs nothing
+COST_OF_A_TRY = 32  # in characters, so that a flood of short values counts too
+HOME_VARIABLE = re.compile(r"^\$(?:HOME\b|\{HOME\})")
+_SCRIPT_NAME = re.compile(r"\brun \S+:\*")  # npm run test:*
 
+Test = Callable[["Argument"], bool]
 Globs = tuple[tuple[str, str], ...]
 """Patterns, each with a clue: plain text that is in every value that it matches."""
-
-
-class TooMuchWork(Exception):
-    """The argument is both long and close to matching many patterns."""
 
 
 @dataclass
@@ -45,44 +41,38 @@ class Argument:
     """Text of several lines, each one trimmed and with a newline on both sides."""
     untrimmed: "Argument | None" = None
     """A path with the spaces around it. Claude Code trims them, and a host tool may not."""
-    shell_in: str | None = None
-    """For a line of shell, the folder that it starts in."""
     scanned: int = 0
 
-    @classmethod
-    def read(cls, name: str, value: object, cwd: str) -> Self:
+    @staticmethod
+    def read(name: str, value: object, cwd: str) -> "Argument":
         text = spell(value)
         if text is None:
-            return cls(None)
+            return Argument(None)
         if name not in PATH_ARGUMENTS:
-            return cls._of(text, (text, text.strip()))
-        path = cls._of_path(text.strip(), cwd)
+            return Argument(text, (text, text.strip()), _lines(text))
+        path = read_path(text.strip(), cwd)
         if text != text.strip():
-            path.untrimmed = cls._of_path(text, cwd)
+            path.untrimmed = read_path(text, cwd)
         return path
 
-    @classmethod
-    def _of_path(cls, path: str, cwd: str) -> Self:
-        path = normalise(path, cwd)
-        return cls._of(path, (path + "/", path))  # a rule on what is in a folder covers the folder
+    @functools.cached_property
+    def parts(self) -> list[str]:
+        """More readings, for a rule that is read widely. Only a line of shell has any."""
+        return []
 
-    @classmethod
-    def _of(cls, text: str, readings: tuple[str, ...]) -> Self:
-        lines = text.splitlines()
-        if lines in ([], [text]):
-            return cls(text, readings)
-        return cls(text, readings, "\n".join(["", *map(str.strip, lines), ""]))
+    @functools.cached_property
+    def all_text(self) -> str:
+        return "\n".join([self.readings[0], *self.parts])
 
-    def may_match(self, globs: Globs, split: bool = False) -> bool:
-        """With `split`, each command in a line of shell is a reading too."""
+    def may_match(self, globs: Globs, widely: bool = False) -> bool:
         if self.text is None:
             return True
-        text = self._all_text if split else self.readings[0]
+        text = self.all_text if widely else self.readings[0]
         for pattern, clue in globs:
             if clue in text and (
-                any(self._match(reading, pattern) for reading in self.readings)
-                or (split and any(self._match(command, pattern) for command in self._commands))
-                or (self.lines and self._match(self.lines, f"*\n{pattern}\n*"))
+                any(self.match(reading, pattern) for reading in self.readings)
+                or (widely and any(self.match(part, pattern) for part in self.parts))
+                or (self.lines and self.match(self.lines, f"*\n{pattern}\n*"))
             ):
                 return True
         return self.untrimmed is not None and self.untrimmed.may_match(globs)
@@ -93,92 +83,62 @@ class Argument:
             return False
         if text is None or self.lines:  # no wildcard stands for a line break
             return any(pattern == text for pattern, _ in globs)
-        return any(clue in text and self._match(text, pattern) for pattern, clue in globs)
+        return any(clue in text and self.match(text, pattern) for pattern, clue in globs)
 
-    def may_run(self, globs: Globs) -> bool:
-        """Whether a line of shell matches, or a command in it does. A mere line is none."""
-        return self.text is None or any(
-            self._match(command, pattern)
-            for pattern, clue in globs
-            if clue in self._all_text
-            for command in (self.readings[1], *self._commands)
-        )
-
-    @functools.cached_property
-    def chain(self) -> list[str]:
-        """The commands of a line of shell, if they are beyond doubt."""
-        return list(dict.fromkeys(shell.certain(self.text or "")))
-
-    def fits(self, command: str, globs: Globs) -> bool:
-        """In `ls=1 rm a` the program is rm, so `ls*` does not stand for it."""
-        self._charge("", len(globs) * _COST_OF_A_TRY)
-        return any(
-            clue in command
-            and self._match(command, pattern)
-            and (shell.ASSIGNMENT.match(pattern) or not shell.ASSIGNMENT.match(command))
-            for pattern, clue in globs
-        )
-
-    def is_path_in(self, search: Callable[[bytes], object], restricts: bool) -> bool:
-        """Whether an expression for paths from the root finds this one."""
-        if self.text is None:
-            return restricts
-        paths = [self, self.untrimmed or self]
-        texts = {each.readings[0 if restricts else 1] for each in paths}
-        self._charge(self.text)
-        found = (search(text[1:].encode(errors="replace")) for text in texts)
-        return any(found) if restricts else all(found)
-
-    def may_open(self, path_test: Callable[["Argument"], bool], writing: bool) -> bool:
-        """Whether a line of shell plainly names such a path: to write to it, or else at all."""
-        for path, written in self._files:
-            self._charge(path.readings[0], _COST_OF_A_PATH)
-            if (written or not writing) and path_test(path):
-                return True
-        return False
-
-    @functools.cached_property
-    def _split(self) -> list[str]:
-        if self.shell_in is None or self.text is None:
-            return []
-        found = shell.possible(self.text, functools.partial(self._charge, "", _COST_OF_A_STEP))
-        self._charge("", sum(map(len, found)) * _COST_OF_A_CHARACTER)
-        return found
-
-    @functools.cached_property
-    def _files(self) -> list[tuple["Argument", bool]]:
-        cwd = self.shell_in or WORKSPACE
-        named = dict.fromkeys(shell.files(self._split))
-        self._charge("", len(named) * (len(cwd) + _COST_OF_A_PATH))
-        return [(self._of_path(path, cwd), written) for path, written in named]
-
-    @functools.cached_property
-    def _commands(self) -> list[str]:
-        return list(dict.fromkeys(each for one in self._split for each in shell.spellings(one)))
-
-    @functools.cached_property
-    def _all_text(self) -> str:
-        """Where clues are looked for."""
-        return "\n".join([self.readings[0], *self._commands])
-
-    def _match(self, text: str, pattern: str) -> bool:
-        self._charge(text)
+    def match(self, text: str, pattern: str) -> bool:
+        self.charge(len(text) + COST_OF_A_TRY)
         return fnmatchcase(text, pattern)
 
-    def _charge(self, text: str, cost: int = _COST_OF_A_TRY) -> None:
-        self.scanned += len(text) + cost
+    def charge(self, characters: int) -> None:
+        """Denies an argument that is both long and close to matching many patterns."""
+        self.scanned += characters
         if self.scanned > MAX_SCANNED:
-            raise TooMuchWork
+            raise Denied("An argument is too long to match against these rules.", "limit")
+
+
+@functools.lru_cache(maxsize=2**15)
+def for_globs(name: str, patterns: tuple[str, ...], restricts: bool, widely: bool) -> Test:
+    """The test for an entry of a rule's `match`."""
+    if not widely:
+        globs = prepare(name, patterns)
+        test = Argument.may_match if restricts else Argument.must_match
+        return lambda argument: test(argument, globs)
+    meant = [*patterns, *(each for pattern in patterns for each in also_meant(name, pattern))]
+    if name in ("file_path", "notebook_path"):  # never a folder, so a folder's name means its files
+        meant += [each.rstrip("/") + "/" for each in meant if "*" not in each.rpartition("/")[2]]
+    globs = prepare(name, tuple(dict.fromkeys(meant)))
+    return lambda argument: argument.may_match(globs, widely=True)
+
+
+def also_meant(name: str, pattern: str) -> list[str]:
+    """What a glob that is read widely stands for, apart from itself."""
+    if pattern.startswith("^"):
+        found = choices(glob_for_regex(pattern) or pattern)
+    elif name in PATH_ARGUMENTS:
+        paths = (each for part in paths_in(pattern) for each in path_readings(part))
+        found = [HOME_VARIABLE.sub("~", each) for each in paths]
+    else:
+        found = [tidy(pattern), tidy(pattern.replace("\u2013", "--"))]
+    if name == "command":
+        found = [choice for each in found for choice in choices(each)]
+        if found[0].endswith(":*") and not _SCRIPT_NAME.search(found[0]):
+            found = [found[0][:-2] + " *", found[0][:-2]]
+    return [each for each in dict.fromkeys(found) if each != pattern and each.strip("* ")]
 
 
 def prepare(name: str, patterns: tuple[str, ...]) -> Globs:
     """Looking for a clue is far quicker than matching, and most rules get no further."""
     if name in PATH_ARGUMENTS:
-        patterns = _anchor(patterns)
+        patterns = tuple(each for pattern in patterns for each in _anchored(pattern))
     return tuple(
         (pattern, max(re.split(r"[*?\n]", pattern.partition("[")[0]), key=len))
         for pattern in patterns
     )
+
+
+def only_stars(pattern: str) -> str:
+    """The glob in which nothing but `*` is special."""
+    return re.sub(r"[?\[]", r"[\g<0>]", pattern)
 
 
 def spell(value: object) -> str | None:
@@ -190,6 +150,12 @@ def spell(value: object) -> str | None:
     return json.dumps(value) if isinstance(value, int | float) else None
 
 
+def read_path(path: str, cwd: str) -> Argument:
+    """With a final slash too, so that a rule on what is in a folder covers the folder."""
+    path = normalise(path, cwd)
+    return Argument(path, (path + "/", path), _lines(path))
+
+
 def normalise(path: str, cwd: str) -> str:
     """The absolute path without `~`, `.`, `..` or doubled slashes. Links are not followed."""
     if path == "~" or path.startswith("~/"):
@@ -197,16 +163,18 @@ def normalise(path: str, cwd: str) -> str:
     return posixpath.normpath("/" + posixpath.join(cwd, path).lstrip("/"))
 
 
-def _anchor(patterns: tuple[str, ...]) -> tuple[str, ...]:
-    """Path patterns in the form that `normalise` gives paths."""
-    anchored = []
-    for pattern in patterns:
-        if pattern.endswith("/"):
-            pattern += "*"
-        if not pattern.startswith("*"):
-            pattern = normalise(pattern, WORKSPACE)
-        # As in .gitignore, each /**/ may stand for no folder at all.
-        first, *rest = pattern.split("/**/")
-        for ends in itertools.product(*((f"/**/{part}", f"/{part}") for part in rest)):
-            anchored.append(first + "".join(ends))
-    return tuple(anchored)
+def _anchored(pattern: str) -> list[str]:
+    """A path's pattern in the form that `normalise` gives paths."""
+    if pattern.endswith("/"):
+        pattern += "*"
+    if not pattern.startswith("*"):
+        pattern = normalise(pattern, WORKSPACE)
+    # As in .gitignore, each /**/ may stand for no folder at all.
+    first, *rest = pattern.split("/**/")
+    endings = itertools.product(*((f"/**/{part}", f"/{part}") for part in rest))
+    return [first + "".join(ending) for ending in endings]
+
+
+def _lines(text: str) -> str | None:
+    lines = text.splitlines()
+    return None if lines in ([], [text]) else "\n".join(["", *map(str.strip, lines), ""])

@@ -5,10 +5,8 @@ Patterns run on RE2, which does not backtrack: the agent chooses the text that t
 
 import copy
 import json
-import os
 import re
-from collections.abc import Iterator
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
 from itertools import islice
 from typing import Any, Self
 from urllib.parse import quote
@@ -16,41 +14,31 @@ from urllib.parse import quote
 import re2
 
 from orchestrator.config.policy import PolicySettings
-from orchestrator.config.spelling import nearest, tidy, warn
+from orchestrator.config.spelling import nearest, tidy
 from orchestrator.errors import ConfigError
 
 MARK = "[redacted]"
 MIN_SECRET = 4  # a shorter value is found in ordinary words, and its gaps would spell it out
 MAX_MATCHES = 100_000  # in one text; with more it goes whole, which bounds time and memory
 _LONGEST_MATCH = 16_384  # how far past a cut a pattern's match is followed: an RSA key is 3,300
-_VARIABLE = re.compile(r"\$\{?([A-Za-z_]\w*)\}?")
-_SLASHED = re.compile(r"/(.*[\\\[{+*].*)/([gimsu]*)")  # as JavaScript writes an expression
-_GLOB = re.compile(r"[\w =:-]*[\w=:-]\*")
+VARIABLE = re.compile(r"\$\{?([A-Za-z_]\w*)\}?")
 
 
 class Redactor:
     """The configured secrets and patterns. Raises ConfigError if a secret cannot be read."""
 
-    def __init__(self, settings: PolicySettings) -> None:
+    def __init__(self, settings: PolicySettings, environ: Mapping[str, str] | None = None) -> None:
+        """`environ` is the host's variables, in which those of `redact.env` are looked up."""
         wanted = settings.redact
-        self._patterns = [
-            re2.compile(reading.encode())
-            for number, pattern in enumerate(wanted.patterns, 1)
-            for reading in _readings(number, pattern)
-        ]
-        self._spellings: frozenset[str] = frozenset()
-        for secret in map(_variable, wanted.env):
-            self._spellings |= _spellings(secret) | _spellings(tidy(secret))
-        for number, value in enumerate(wanted.values, 1):
-            secret = value.get_secret_value()
-            if len(secret.strip()) < MIN_SECRET:
-                raise ConfigError(
-                    f"policy.redact has a value that is shorter than {MIN_SECRET} characters. "
-                    "Take it off the list."
-                )
-            if _VARIABLE.sub(r"\1", secret.strip()) in os.environ:
-                warn(f"Value {number} of policy.redact is a variable's name. Move it to `env`.")
-            self._spellings |= _spellings(secret) | _spellings(tidy(secret))
+        secrets = [_variable(written, environ or {}) for written in wanted.env]
+        secrets += [value.get_secret_value() for value in wanted.values]
+        if any(len(secret.strip()) < MIN_SECRET for secret in secrets):
+            raise ConfigError(
+                f"policy.redact has a value that is shorter than {MIN_SECRET} characters. "
+                "Take it off the list."
+            )
+        self._spellings = frozenset[str]().union(*map(_spellings, [*secrets, *map(tidy, secrets)]))
+        self._patterns = [re2.compile(each.encode()) for each in wanted.expressions]
 
     @property
     def active(self) -> bool:
@@ -106,40 +94,16 @@ class Redactor:
                     yield start, position
 
 
-def _variable(written: str) -> str:
-    name = _VARIABLE.sub(r"\1", written)
-    if len((secret := os.environ.get(name, "")).strip()) < MIN_SECRET:
-        near = name not in os.environ and nearest(name, os.environ, 0.85)
+def _variable(written: str, environ: Mapping[str, str]) -> str:
+    name = VARIABLE.sub(r"\1", written)
+    if len((secret := environ.get(name, "")).strip()) < MIN_SECRET:
+        near = name not in environ and nearest(name, environ, 0.85)
         raise ConfigError(
             f"policy.redact has the variable {name} that is unset or shorter than {MIN_SECRET} "
             "characters. "
             + (f"Did you mean {near}?" if near else "Set it, or take it off the list.")
         )
     return secret
-
-
-def _readings(number: int, pattern: str) -> list[str]:
-    """The pattern, and what it was meant as. No warning repeats it: it may hold a secret."""
-    meant = pattern.removesuffix("\n") if pattern.isascii() else tidy(pattern)
-    meant = meant.replace("\b", r"\b")  # in double quotes, \b is a backspace
-    where = f"Pattern {number} of policy.redact"
-    if (slashed := _SLASHED.fullmatch(meant)) and slashed[2]:
-        meant = "".join(f"(?{flag})" for flag in slashed[2] if flag in "ims") + slashed[1]
-    # Without its slashes or spaces, a pattern such as /\w+/ would take out every word.
-    if slashed and not slashed[2]:
-        warn(f"{where} matches only between slashes. Take them off, or write [/] if you mean it.")
-    elif meant != meant.strip(" "):
-        warn(f"{where} matches only next to a space. Take it off, or write [ ] if you mean it.")
-    elif _GLOB.fullmatch(meant):
-        warn(f"{where} is no glob: its * repeats one character. Write \\S+ in place of the *.")
-    elif re.search(r"^(\(\?i\))?\^|[^\\]\$$", meant) and "(?m" not in meant:
-        warn(f"{where} has ^ or $, which match only at the ends of a whole result. Write \\b.")
-    options = re2.Options()
-    options.log_errors = False
-    with suppress(re2.error):
-        if meant != pattern and not re2.fullmatch(meant, "", options):
-            return [pattern, meant]
-    return [pattern]
 
 
 def _spellings(secret: str) -> frozenset[str]:

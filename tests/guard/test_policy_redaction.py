@@ -11,11 +11,10 @@ from orchestrator.guard.policy.redaction import MARK, Redactor
 
 
 def redactor(**redact):
-    return Redactor(PolicySettings(redact=redact))
+    return Redactor(PolicySettings(redact=redact), {"TOKEN": "from-the-env\n"})
 
 
-def test_values_and_patterns_go_and_the_shape_stays(monkeypatch):
-    monkeypatch.setenv("TOKEN", "from-the-env\n")
+def test_values_and_patterns_go_and_the_shape_stays():
     scrub = redactor(env=["TOKEN"], values=["hunter2", "123456"], patterns=["AKIA[0-9A-Z]{4}"])
     result = {"out": ["a hunter2 b", "AKIA12AB!"], "from-the-env": 123456, "n": 1, "ok": None}
     assert scrub.active

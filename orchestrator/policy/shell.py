@@ -2,11 +2,14 @@
 
 `possible` errs towards more commands, for rules that restrict. `certain` gives up at anything but
 a plain chain, for rules that allow. Neither follows what a program goes on to run.
+`shlex` will not do: it sees neither a substitution in quotes nor a here-document.
 """
 
 import re
 from collections.abc import Callable, Iterable, Iterator
 from itertools import pairwise
+
+from orchestrator.guard.policy.arguments import HOME_VARIABLE
 
 _QUOTED = r"""'[^']*+'|"(?:[^"\\]|\\.)*+"|\\."""
 # The next piece outside double quotes, and inside them.
@@ -33,7 +36,6 @@ _TOKEN = re.compile(rf"[<>]++|(?:{_QUOTED}|[^\s<>])++", re.DOTALL)
 # The operands of a program before this one are no files.
 _FIRST_FILE = {"cat": 0, "head": 0, "tail": 0, "tee": 0, "awk": 1, "grep": 1, "rg": 1, "sed": 1}
 _NO_FILE = re.compile(r"&|/dev/(?:null|stdout|stderr)$")
-HOME_VARIABLE = re.compile(r"^\$(?:HOME\b|\{HOME\})")
 ASSIGNMENT = re.compile(r"\w++[=+\[]")
 
 _HARMLESS = r" (?:2>&1|[12&]?> ?/dev/null)(?![^ \t\n;&|])"

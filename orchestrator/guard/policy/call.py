@@ -1,12 +1,9 @@
-"""The question put to the policy, and its answer."""
+"""The question put to the policy: who calls which tool, on what."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
-from orchestrator.config.policy import Decision
 from orchestrator.layout import WORKSPACE
-
-STRICTEST_FIRST: tuple[Decision, ...] = ("deny", "ask", "allow")
 
 
 @dataclass(frozen=True)
@@ -23,10 +20,9 @@ class ToolCall:
     cwd: str = WORKSPACE
 
 
-@dataclass(frozen=True)
-class Verdict:
-    """A decision, why it was made, and by whom: "rule 3", "default", "service" and so on."""
+class Caller(Protocol):
+    """The data of a `Principal`. None of it comes from the container."""
 
-    decision: Decision
-    reason: str
-    by: str
+    user: str
+    tenant: str | None
+    attributes: dict[str, Any]

@@ -1,28 +1,26 @@
-import asyncio
+"""What holds for a host tool: the rules, with nothing from outside guard/."""
+
 import itertools
-import threading
 from fnmatch import fnmatchcase
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from pydantic import ValidationError
 
 from orchestrator.config.policy import PolicySettings
-from orchestrator.errors import ConfigError
-from orchestrator.guard.policy.rules import Rules
-from orchestrator.policy.policy import Policy
-from orchestrator.policy.verdict import ToolCall, Verdict
+from orchestrator.guard.policy.call import ToolCall
+from orchestrator.guard.policy.rules import Rulebook, ToolRules
+from orchestrator.guard.verdict import Verdict
 from orchestrator.principal import Principal
 
 ADA = Principal(user="ada", tenant="acme", attributes={"groups": ["dev", "ops"], "level": 3})
 
 
 def decide(rules, call, principal=ADA, **settings):
-    return Rules(PolicySettings(rules=rules, **settings), principal).decide(call)
+    return Rulebook(PolicySettings(rules=rules, **settings), principal, ToolRules).decide(call)
 
 
-def matches(decision, name, pattern, value, tool="Tool", **call):
+def matches(decision, name, pattern, value, tool="mcp__a__b", **call):
     rule = {"tool": tool, "match": {name: pattern}, "decision": decision}
     return decide([rule], ToolCall(tool, {name: value}, **call)).by == "rule 1"
 
@@ -127,7 +125,7 @@ def test_a_double_star_may_stand_for_no_folder():
 
 
 def test_the_working_folder_moves_a_built_in_tools_path_but_not_a_host_tools():
-    assert matches("deny", "path", "secrets/*", "key", cwd="/workspace/secrets")
+    assert matches("deny", "path", "secrets/*", "key", tool="Grep", cwd="/workspace/secrets")
     assert matches("deny", "path", "secrets/*", "secrets/key", tool="mcp__x__read", cwd="/forged")
 
 
@@ -195,45 +193,11 @@ def test_what_cannot_be_a_tools_name_is_denied(name):
     assert decide([], ToolCall(name, {})).decision == "deny"
 
 
-async def test_heavy_matching_leaves_the_event_loop(monkeypatch):
-    threads, real = [], Rules.decide
-    monkeypatch.setattr(
-        Rules, "decide", lambda *args: threads.append(threading.current_thread()) or real(*args)
-    )
-    rules = [{"tool": "*", "match": {"x": f"*{n}!"}, "decision": "deny"} for n in range(1000)]
-    policy = Policy(PolicySettings(rules=rules), ADA)
-    calls = [ToolCall("Bash", {"x": padding + "999!"}) for padding in ("", " " * 100_000)]
-    verdicts = await asyncio.gather(*map(policy.decide, calls))
-    assert [verdict.by for verdict in verdicts] == ["rule 10", "rule 10"]
-    assert [thread is threading.current_thread() for thread in threads] == [True, False]
+def test_only_a_built_in_tool_is_judged_outside_the_guard():
+    class Blind(ToolRules):
+        def covers(self, entry, decision):
+            return False
 
-
-async def test_a_call_that_cannot_be_judged_is_denied():
-    verdict = await Policy(PolicySettings(), ADA).decide(ToolCall(None, None))
-    assert (verdict.decision, verdict.by) == ("deny", "failure")
-
-
-@pytest.mark.parametrize(
-    ("settings", "complaint"),
-    [
-        ({"rules": [{"tool": "Bash"}]}, "decision"),
-        ({"rules": [{"tool": [], "decision": "deny"}]}, "at least 1"),
-        ({"rules": [{"tool": "Bash", "matches": {}, "decision": "allow"}]}, "did you mean 'match'"),
-        ({"pdp_url": "policy.example.com"}, "not a URL"),
-        ({"pdp_url": "https://me:hunter2@policy.example.com"}, "pdp_auth"),
-        ({"pdp_format": "opa"}, "until pdp_url is set"),
-        ({"redact": {"patterns": ["(?<=hunter2)x"]}}, "pattern 1 is not valid RE2"),
-        ({"redact": {"patterns": ["a*"]}}, "matches empty text"),
-    ],
-)
-def test_bad_settings_are_refused(settings, complaint):
-    with pytest.raises(ValidationError, match=complaint) as refusal:
-        PolicySettings(**settings)
-    assert "hunter2" not in str(refusal.value)
-
-
-def test_a_principal_is_the_login_unless_named(monkeypatch):
-    monkeypatch.setenv("LOGNAME", "grace")
-    assert Principal.local(tenant="acme") == Principal(user="grace", tenant="acme")
-    with pytest.raises(ConfigError, match="control character"):
-        Principal.local(user="ada\x1b[2J")
+    rules = Rulebook(PolicySettings(rules=[{"tool": "*", "decision": "deny"}]), ADA, Blind)
+    assert rules.decide(ToolCall("mcp__crm__drop", {})).decision == "deny"
+    assert rules.decide(ToolCall("Bash", {})).decision == "allow"

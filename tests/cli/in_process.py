@@ -1,0 +1,15 @@
+"""Runs a command in the test's own process, for tests in which the process is not the point."""
+
+from subprocess import CompletedProcess
+
+from click.testing import CliRunner
+
+from orchestrator.cli import main
+
+
+def command(*arguments, env=None):
+    arguments = list(map(str, arguments))
+    done = CliRunner().invoke(
+        main, arguments, env=env, catch_exceptions=False, prog_name="orchestrator"
+    )
+    return CompletedProcess(arguments, done.exit_code, done.stdout, done.stderr)
