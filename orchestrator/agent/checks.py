@@ -12,9 +12,10 @@ from orchestrator.guard.gate import hooks
 from orchestrator.guard.gate.approvals import Approvals
 from orchestrator.guard.gate.hooks import Answer, Hook
 from orchestrator.guard.gate.permissions import EXIT_PLAN_MODE, Permissions
+from orchestrator.guard.policy.call import ToolCall
+from orchestrator.guard.verdict import Verdict
 from orchestrator.layout import WORKSPACE
 from orchestrator.policy.policy import Policy
-from orchestrator.policy.verdict import ToolCall, Verdict
 from orchestrator.records.audit import AuditTrail
 
 Ask = Callable[[Json], Awaitable[Json]]
@@ -52,7 +53,10 @@ class Checks:
             output = hooks.pre_tool_use_output(answer)
         if answer.decision == "deny":
             self.record(call, Verdict("deny", answer.reason, "hook"))
-        elif answer.decision != "defer" and (verdict := await self._judge_rewrite(call, answer)):
+        elif (
+            answer.decision != "defer"
+            and (verdict := await self._judge_rewrite(call, answer)) is not None
+        ):
             answer = replace(answer, decision=verdict.decision, reason=verdict.reason)
             output = hooks.pre_tool_use_output(answer, output)
         self.approvals.note_hook(call_id, call.tool, call.input, hook, answer)
@@ -106,7 +110,7 @@ class Checks:
         """An allow that was not `meant` for this tool grants nothing on the host."""
         answer = hooks.read_permission(result)
         verdict = await self._judge_rewrite(call, answer)
-        if verdict and verdict.decision == "deny":  # an "ask" has just been answered
+        if verdict is not None and verdict.decision == "deny":  # an "ask" was just answered
             answer = Answer("deny", verdict.reason)
             result = {"behavior": "deny", "message": verdict.reason}
         elif answer.decision == "deny":

@@ -13,9 +13,10 @@ from orchestrator.agent.messages import Json, Refused, name, table
 from orchestrator.guard.gate import hooks
 from orchestrator.guard.gate.hooks import Hook
 from orchestrator.guard.gate.permissions import EXIT_PLAN_MODE, READ_RESOURCE, HostCall, Permissions
+from orchestrator.guard.policy.call import ToolCall
 from orchestrator.guard.policy.redaction import Redactor
+from orchestrator.guard.verdict import Verdict
 from orchestrator.policy.policy import Policy
-from orchestrator.policy.verdict import ToolCall, Verdict
 from orchestrator.records.audit import AuditTrail
 
 REDACTION_HOOK = Hook("orchestrator_redaction", "PostToolUse")

@@ -13,8 +13,7 @@ from orchestrator.agent.command import Command
 from orchestrator.backends.teardown import to_its_end
 from orchestrator.config import SandboxConfig
 from orchestrator.errors import ConfigError, OrchestratorError
-from orchestrator.guard.policy.redaction import Redactor
-from orchestrator.policy.policy import Policy
+from orchestrator.policy.policy import Policy, redactor_for
 from orchestrator.principal import Principal
 from orchestrator.records.audit import Event
 from orchestrator.records.run import Run
@@ -82,7 +81,7 @@ async def open_run(plan: Plan, cell: Cell | None = None, command: Command | None
         parent = await asyncio.to_thread(_parent, plan) if plan.resume else None
         principal = parent.principal if parent else plan.principal or Principal.local()
         folder = Path(parent.workspace) if parent and parent.workspace else plan.folder
-        redactor, policy = Redactor(config.policy), Policy(config.policy, principal)
+        redactor, policy = redactor_for(config.policy), Policy(config.policy, principal)
 
         def begin() -> Run:
             return RunStore(config.records).begin(

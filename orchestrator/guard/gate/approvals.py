@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from orchestrator.agent.messages import Json
 from orchestrator.guard.gate.hooks import Answer, Hook
 from orchestrator.guard.gate.permissions import HostCall, Permissions
-from orchestrator.policy.verdict import Verdict
+from orchestrator.guard.verdict import Verdict
 
 # Far more than an agent has open at once. A forgotten call is unapproved, never approved.
 MAX_CALLS = 4096
