@@ -58,10 +58,10 @@ class DecisionService:
         )
         with anyio.move_on_after(self._timeout):
             try:
-                status, answer = await retrying(self._post, body)
+                reply: tuple[int, bytes] = await retrying(self._post, body)
             except httpx2.TransportError as error:
                 return no_answer(f"could not be reached ({type(error).__name__})")
-            return read_answer(status, answer, opa=self._opa, secret=self._secret)
+            return read_answer(*reply, opa=self._opa, secret=self._secret)
         return no_answer(f"gave no answer in {self._timeout:g} s (policy.pdp_timeout)")
 
     async def aclose(self) -> None:

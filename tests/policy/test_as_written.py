@@ -235,10 +235,11 @@ def test_a_line_built_to_make_the_reading_backtrack_is_read(piece):
 
 
 def test_many_rules_that_allow_do_not_each_read_a_long_command():
+    # If they did, they would scan three times the limit.
     rules = [{"tool": f"Bash(tool{n} *)", "decision": "allow"} for n in range(2000)]
     judge = rulebook(PolicySettings(default="deny", rules=rules), ADA)
     verdicts = [
-        judge.decide(ToolCall("Bash", {"command": "tool1999 '" + "?" * 500_000 + end})).by
+        judge.decide(ToolCall("Bash", {"command": "tool1999 '" + "?" * 50_000 + end})).by
         for end in ("'", "")
     ]
     assert verdicts == ["rule 2000", "default"]

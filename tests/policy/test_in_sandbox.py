@@ -166,7 +166,9 @@ async def test_ask_denies_with_nobody_to_ask(script):
 
 
 @pytest.mark.parametrize("redacting", [True, False])
-async def test_secrets_are_taken_out_of_host_and_built_in_results(script, redacting, state_folder):
+async def test_secrets_are_taken_out_of_host_and_built_in_results(
+    script, redacting, state_folder, monkeypatch
+):
     def fail(_):
         raise RuntimeError("login failed for swordfish")
 
@@ -178,7 +180,8 @@ async def test_secrets_are_taken_out_of_host_and_built_in_results(script, redact
         ToolUse("Bash", {"command": "cat /tmp/key; exit 3"}),
         "Done",
     )
-    redact = {"values": ["swordfish"], "patterns": ["AKIA[0-9]+"]} if redacting else {}
+    monkeypatch.setenv("PASSWORD", "swordfish")
+    redact = {"env": ["PASSWORD"], "patterns": ["AKIA[0-9]+"]} if redacting else {}
     servers = host_tools(fetch=lambda _: "it is swordfish", fail=fail)
     await attempt({"redact": redact}, mcp_servers=servers, **BYPASS)
     *results, failed = model.requests[-1].tool_results
