@@ -18,7 +18,6 @@ from orchestrator.guard.verdict import Verdict
 from orchestrator.policy import doubts
 from orchestrator.policy.built_in import BuiltInRules
 from orchestrator.principal import Principal
-from orchestrator.tasks import in_thread
 
 log = logging.getLogger(__name__)
 
@@ -34,7 +33,7 @@ class Policy:
             warn(doubt)
         self.rules = Rulebook(settings, principal, BuiltInRules)
         self._settings = settings
-        self._one_thread = anyio.Lock()  # a run that sends huge calls delays only itself
+        self._one_thread = anyio.CapacityLimiter(1)  # a run's huge calls delay only itself
         self._service = None
         if settings.pdp_url:
             from orchestrator.policy.service import DecisionService  # an HTTP stack: load if used
@@ -67,8 +66,7 @@ class Policy:
     async def _by_rules(self, call: ToolCall) -> Verdict:
         if self.rules.work(call) <= _QUICK_WORK:
             return self.rules.decide(call)
-        async with self._one_thread:
-            return await in_thread(self.rules.decide, call)
+        return await anyio.to_thread.run_sync(self.rules.decide, call, limiter=self._one_thread)
 
 
 def redactor_for(settings: PolicySettings) -> Redactor:
