@@ -18,8 +18,7 @@ from anyio.abc import TaskStatus
 
 from orchestrator.agent.command import Command
 from orchestrator.errors import LimitError, OrchestratorError, SandboxError, Status
-from orchestrator.guard.policy.redaction import Redactor
-from orchestrator.policy.policy import Policy
+from orchestrator.policy.policy import Policy, redactor_for
 from orchestrator.records.run import Run
 from orchestrator.records.runs import RunStore
 from orchestrator.run import runloop
@@ -56,7 +55,7 @@ async def open_run(
 class Supervisor:
     def __init__(self, plan: Plan, claim: Callable[[], Spare | None]) -> None:
         self._plan, self._claim = plan, claim
-        self._redactor = Redactor(plan.config.policy)
+        self._redactor = redactor_for(plan.config.policy)
         self._policy = Policy(plan.config.policy, plan.principal)
         self._life = Lifecycle()
         self._record: Run | None = None
