@@ -52,8 +52,7 @@ class BuiltInRules(ToolRules):
     def in_parentheses(self, rule: Rule, entry: ToolPattern, widely: bool) -> Conditions:
         subject = SUBJECTS.get(self.tool, "")
         if not entry.is_about_subject:
-            is_shell = entry.argument == "command" == subject
-            return super().in_parentheses(rule, entry, widely or is_shell)
+            return super().in_parentheses(rule, entry, widely)
         if subject != "command":
             found = [(subject, _for_subject(entry, widely))]
             confined = self.tool == "Glob" and not widely

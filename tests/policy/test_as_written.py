@@ -66,6 +66,13 @@ def test_a_tool_is_named_however_it_is_spelt(tool, decision):
     assert said({"tool": tool, "decision": decision}) == ""
 
 
+@pytest.mark.parametrize("command", ["rm a; ls b", "rm a && ls b", "rm a\nls b"])
+def test_a_rule_for_any_tool_allows_no_line_for_one_of_its_later_commands(command):
+    assert applies("allow", "*(command:ls *)", "Bash", command="ls b")
+    assert not applies("allow", "*(command:ls *)", "Bash", command=command)
+    assert applies("deny", "*(command:ls *)", "Bash", command=command)
+
+
 @pytest.mark.parametrize(
     ("written", "tool", "other"),
     [
