@@ -19,6 +19,7 @@ from orchestrator.gateway.refusal import Refusal
 from orchestrator.guard.model.screen import screen
 from orchestrator.guard.network import hello, paths, request
 from orchestrator.guard.strict_json import parse_object
+from orchestrator.guard.verdict import Denied
 from orchestrator.wire import frames as framing
 from orchestrator.workspace.outbound.scanner import SLACK, Asked, Scanner
 
@@ -76,11 +77,11 @@ def proxy_url(data):
     url = data.decode("latin-1")
     if not all("!" <= character <= "~" for character in url):
         return  # the HTTP parser has refused it already
-    read = request.read_url(url, None)
-    if not isinstance(read, tuple):
+    try:
+        origin, resource = request.read_url(url, None)
+    except Denied:
         return
-    (origin, resource), theirs = read, urlsplit(url)
-    host = origin.target.host
+    host, theirs = origin.target.host, urlsplit(url)
     assert canonical_host(host) == host
     assert origin.target.port == (theirs.port or (443 if origin.tls else 80))
     assert resource.startswith("/")
@@ -91,8 +92,9 @@ def proxy_url(data):
 
 
 def proxy_path(data):
-    path = data.decode("latin-1")
-    if paths.matches("/acme/*", path, ""):
+    resource = data.decode("latin-1")
+    if paths.matches("/acme/*", resource):
+        path = resource.partition("?")[0]
         for reading in (path, unquote(path), unquote(unquote(path))):
             segments = [part.partition(";")[0] for part in reading.replace("\\", "/").split("/")]
             assert segments[:2] == ["", "acme"]

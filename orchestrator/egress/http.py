@@ -1,4 +1,4 @@
-"""Serves HTTP/1.1 to the container over one byte stream, for the gateway and the proxy.
+"""HTTP/1.1 with a hostile peer, and the server that the gateway and the proxy give the container.
 
 A handler sees only requests with one reading: h11 has checked the syntax, the head is bounded,
 and the body has one framing. Bodies move a piece at a time, so a slow peer holds up only itself.
@@ -6,6 +6,7 @@ and the body has one framing. Bodies move a piece at a time, so a slow peer hold
 
 import contextlib
 import re
+import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from http import HTTPStatus
 
@@ -14,7 +15,6 @@ import h11
 from anyio.abc import ByteStream
 from anyio.lowlevel import checkpoint
 from anyio.streams.buffered import BufferedByteStream
-from h11 import _readers
 
 Headers = list[tuple[bytes, bytes]]
 
@@ -26,28 +26,17 @@ LINGER_SECONDS = 5
 STREAM_ERRORS = (anyio.EndOfStream, anyio.BrokenResourceError, anyio.ClosedResourceError, OSError)
 
 _PHRASES = {status.value: status.phrase for status in HTTPStatus}
-_HOP_BY_HOP = frozenset(
-    {
-        b"connection",
-        b"keep-alive",
-        b"proxy-authenticate",
-        b"proxy-authorization",
-        b"proxy-connection",
-        b"te",
-        b"trailer",
-        b"transfer-encoding",
-        b"upgrade",
-    }
-)
+_HOP_BY_HOP = {b"connection", b"keep-alive", b"te", b"trailer", b"transfer-encoding", b"upgrade"}
+_HOP_BY_HOP |= {b"proxy-authenticate", b"proxy-authorization", b"proxy-connection"}
 
-# Two of h11's patterns take quadratic time to refuse a line of blanks: 64 KiB of them would stop
-# every sandbox in the process for 15 s. Only h11 knows which bytes are such a line, so its patterns
-# are replaced, for servers' replies too, with ones that match the same lines in linear time.
-_readers.header_field_re = re.compile(
-    _readers.header_field_re.pattern.replace(rb":[ \t]*(", rb":[ \t]*+(")
-)
-_readers.chunk_header_re = re.compile(
-    _readers.chunk_header_re.pattern.replace(rb";.*)", rb";.*(?<![ \t]))")
+# h11 takes quadratic time to refuse blanks that a stray control character follows: 64 KiB of them
+# would stop every sandbox in the process for 15 s. So such lines are refused before it reads them.
+# Both patterns take linear time, and begin with what may be left of the previous chunk's ending.
+_TEXT = rb"[^\0\v\f\r\n]"
+_CHUNK_SIZE = re.compile(rb"\r?+\n?+0*+[0-9A-Fa-f]++(?:;%s*+|[ \t]*+)\r\n" % _TEXT)  # not the last
+_STRAY_CONTROL = re.compile(
+    rb"\r?+\n?+(?:[0-9A-Fa-f]++;%s*+\n" % _TEXT  # a bare line feed after a chunk's size,
+    + rb"|(?:%s++\r?\n)*+%s*+(?:[\0\v\f]|\r[^\n]))" % (_TEXT, _TEXT)  # or one before an empty line
 )
 
 
@@ -67,19 +56,77 @@ def end_to_end(headers: Iterable[tuple[bytes, bytes]]) -> Headers:
     return [(name, value) for name, value in lowered if name not in dropped]
 
 
-def unread(stream: ByteStream, parser: h11.Connection) -> ByteStream:
-    """A stream that has left HTTP, starting with what `parser` had already taken from it."""
-    rest = BufferedByteStream(stream)
-    rest.feed_data(parser.trailing_data[0])
-    return rest
+class HttpStream:
+    """An h11 state machine joined to a stream. It raises `lost` once the stream has broken."""
+
+    def __init__(
+        self,
+        stream: ByteStream,
+        role: type[h11.CLIENT] | type[h11.SERVER],
+        lost: type[Exception],
+        read_size: int,
+    ) -> None:
+        self.stream = stream
+        self.parser = h11.Connection(role, max_incomplete_event_size=MAX_HEAD)
+        self.last_heard = time.monotonic()
+        self._lost = lost
+        self._read_size = read_size
+        self._lines_next = True  # a head, a chunk's size or trailers, as opposed to data
+
+    async def fill(self) -> None:
+        try:
+            self.parser.receive_data(await self.stream.receive(self._read_size))
+        except anyio.EndOfStream:
+            self.parser.receive_data(b"")
+        except STREAM_ERRORS as error:
+            raise self._lost from error
+        self.last_heard = time.monotonic()
+
+    async def receive(self) -> object:
+        """h11's next event. Raises h11.RemoteProtocolError."""
+        await checkpoint()  # a flood of tiny chunks or requests must not keep the loop to itself
+        while (event := self._parse()) is h11.NEED_DATA:
+            await self.fill()
+        if isinstance(event, h11.Request | h11.Response):
+            self._lines_next = b"transfer-encoding" in dict(event.headers)
+        else:
+            self._lines_next = not isinstance(event, h11.Data) or event.chunk_end
+        return event
+
+    def _parse(self) -> object:
+        if self._lines_next:
+            waiting = self.parser.trailing_data[0]
+            self._lines_next = not _CHUNK_SIZE.match(waiting)
+            if self._lines_next and _STRAY_CONTROL.match(waiting):
+                raise h11.RemoteProtocolError("a line holds a stray control character")
+        return self.parser.next_event()
+
+    async def send(self, *events: h11.Event) -> None:
+        if data := b"".join([self.parser.send(event) or b"" for event in events]):
+            try:
+                await self.stream.send(data)
+            except STREAM_ERRORS as error:
+                raise self._lost from error
+
+    def next_cycle(self) -> bool:
+        """Make ready for another request, if the last one ended cleanly on both sides."""
+        if done := self.parser.states == {h11.CLIENT: h11.DONE, h11.SERVER: h11.DONE}:
+            self.parser.start_next_cycle()
+        return done
+
+    def switched(self) -> ByteStream:
+        """The stream once it has left HTTP, starting with what h11 had already taken from it."""
+        rest = BufferedByteStream(self.stream)
+        rest.feed_data(self.parser.trailing_data[0])
+        return rest
 
 
 class Exchange:
     """One request and its response. Every method raises ClientGone once the client is."""
 
-    def __init__(self, link: "_Link", request: h11.Request) -> None:
-        self._link = link
-        self._parser = link.parser
+    def __init__(self, client: HttpStream, request: h11.Request) -> None:
+        self._client = client
+        self._parser = client.parser
         self.method = request.method.decode("ascii")
         self.target = request.target.decode("ascii")
         self.headers: Headers = list(request.headers)  # names are in lower case
@@ -104,10 +151,10 @@ class Exchange:
     async def body(self) -> AsyncIterator[bytes]:
         """The request's body, read from the client only as fast as it is taken from here."""
         if self._parser.they_are_waiting_for_100_continue:
-            await self._link.send(h11.InformationalResponse(status_code=100, headers=[]))
+            await self._client.send(h11.InformationalResponse(status_code=100, headers=[]))
         while self._parser.their_state is h11.SEND_BODY:
             try:
-                event = await self._link.receive()
+                event = await self._client.receive()
             except h11.RemoteProtocolError as error:
                 raise ClientGone from error
             if isinstance(event, h11.Data):
@@ -119,20 +166,20 @@ class Exchange:
         """Send a whole response, adding its Content-Length. `reason` follows the status code."""
         head = _head(status, [*headers, (b"content-length", b"%d" % len(body))], reason)
         data = h11.Data(b"" if self.method == "HEAD" else body)
-        await self._link.send(head, data, h11.EndOfMessage())
+        await self._client.send(head, data, h11.EndOfMessage())
 
     async def start(self, status: int, headers: Headers, reason: str = "") -> None:
         """Begin a response, chunked unless `headers` give a length. Go on with `send` and `end`.
 
         A handler that returns without `end` closes the connection, so the client sees the cut.
         """
-        await self._link.send(_head(status, headers, reason))
+        await self._client.send(_head(status, headers, reason))
 
     async def send(self, data: bytes) -> None:
-        await self._link.send(h11.Data(data))
+        await self._client.send(h11.Data(data))
 
     async def end(self) -> None:
-        await self._link.send(h11.EndOfMessage())
+        await self._client.send(h11.EndOfMessage())
 
     async def tunnel(self, headers: Iterable[tuple[bytes, bytes]] = ()) -> ByteStream:
         """Accept a CONNECT. The stream begins with what the client sent after its request."""
@@ -146,8 +193,8 @@ class Exchange:
     async def _switch(self, head: h11.Event) -> ByteStream:
         async for _ in self.body():
             raise ClientGone  # such a request has no body
-        await self._link.send(head)
-        return unread(self._link.stream, self._parser)
+        await self._client.send(head)
+        return self._client.switched()
 
     async def disconnected(self) -> None:
         """Return when the client stops sending for good. Call only once the body is read."""
@@ -155,7 +202,7 @@ class Exchange:
             while not self._parser.trailing_data[1]:
                 if len(self._parser.trailing_data[0]) > MAX_HEAD:
                     await anyio.sleep_forever()  # pipelined requests wait in the client's buffer
-                await self._link.fill()
+                await self._client.fill()
 
 
 async def serve(
@@ -167,71 +214,36 @@ async def serve(
 
     A request that cannot be read is refused here, once `on_malformed` has had a reason to record.
     """
-    link = _Link(stream)
+    client = HttpStream(stream, h11.SERVER, ClientGone, MAX_HEAD)
     with contextlib.suppress(ClientGone):
-        while request := await link.next_request(on_malformed):
-            await handler(Exchange(link, request))
-            if not await link.reusable():
+        while request := await _next_request(client, on_malformed):
+            await handler(Exchange(client, request))
+            if client.parser.our_state not in (h11.DONE, h11.MUST_CLOSE):
+                return
+            with anyio.move_on_after(LINGER_SECONDS), contextlib.suppress(h11.RemoteProtocolError):
+                while client.parser.their_state is h11.SEND_BODY:  # drop what was left unread
+                    await client.receive()
+            if not client.next_cycle():
                 return
 
 
-class _Link:
-    """An h11 state machine joined to a stream."""
-
-    def __init__(self, stream: ByteStream) -> None:
-        self.stream = stream
-        self.parser = h11.Connection(h11.SERVER, max_incomplete_event_size=MAX_HEAD)
-
-    async def fill(self) -> None:
-        try:
-            self.parser.receive_data(await self.stream.receive(MAX_HEAD))
-        except anyio.EndOfStream:
-            self.parser.receive_data(b"")
-        except STREAM_ERRORS as error:
-            raise ClientGone from error
-
-    async def receive(self) -> object:
-        await checkpoint()  # a flood of tiny chunks or requests must not keep the loop to itself
-        while (event := self.parser.next_event()) is h11.NEED_DATA:
-            await self.fill()
-        return event
-
-    async def send(self, *events: h11.Event) -> None:
-        if data := b"".join([self.parser.send(event) or b"" for event in events]):
-            try:
-                await self.stream.send(data)
-            except STREAM_ERRORS as error:
-                raise ClientGone from error
-
-    async def next_request(self, on_malformed: Callable[[str], None]) -> h11.Request | None:
-        """The next request, or None at the end of the stream or after refusing a bad one."""
-        try:
-            event = await self.receive()
-            if not isinstance(event, h11.Request):
-                return None
-            if {b"content-length", b"transfer-encoding"} <= {name for name, _ in event.headers}:
-                raise h11.RemoteProtocolError("both Content-Length and Transfer-Encoding")
-        except h11.RemoteProtocolError as error:
-            on_malformed("the request is not well-formed HTTP")  # the error quotes its text
-            head = _head(error.error_status_hint, [(b"connection", b"close")])
-            reason = h11.Data(f"The sandbox refused a malformed request: {error}\n".encode())
-            await self.send(head)
-            with contextlib.suppress(h11.LocalProtocolError):  # the answer to HEAD has no body
-                await self.send(reason, h11.EndOfMessage())
+async def _next_request(
+    client: HttpStream, on_malformed: Callable[[str], None]
+) -> h11.Request | None:
+    """None at the end of the stream, or after refusing a bad one."""
+    try:
+        if not isinstance(event := await client.receive(), h11.Request):
             return None
-        return event
-
-    async def reusable(self) -> bool:
-        """Drop what is left of an answered request, and say whether another may follow."""
-        if self.parser.our_state not in (h11.DONE, h11.MUST_CLOSE):
-            return False
-        with anyio.move_on_after(LINGER_SECONDS), contextlib.suppress(h11.RemoteProtocolError):
-            while self.parser.their_state is h11.SEND_BODY:
-                await self.receive()
-        if self.parser.states != {h11.CLIENT: h11.DONE, h11.SERVER: h11.DONE}:
-            return False
-        self.parser.start_next_cycle()
-        return True
+        if {b"content-length", b"transfer-encoding"} <= dict(event.headers).keys():
+            raise h11.RemoteProtocolError("both Content-Length and Transfer-Encoding")
+    except h11.RemoteProtocolError as error:
+        on_malformed("the request is not well-formed HTTP")  # the error quotes its text
+        await client.send(_head(error.error_status_hint, [(b"connection", b"close")]))
+        reason = h11.Data(f"The sandbox refused a malformed request: {error}\n".encode())
+        with contextlib.suppress(h11.LocalProtocolError):  # the answer to HEAD has no body
+            await client.send(reason, h11.EndOfMessage())
+        return None
+    return event
 
 
 def _head(status: int, headers: Headers, reason: str = "") -> h11.Response:

@@ -14,7 +14,6 @@ from orchestrator.egress.http import STREAM_ERRORS
 from orchestrator.errors import OrchestratorError
 from orchestrator.layout import HOSTNAME
 from orchestrator.wire.guest import Guest
-from orchestrator.wire.process import Process
 
 # Writes one byte once it has connected, then copies both ways.
 _RELAY = """\
@@ -48,20 +47,13 @@ async def own_server(guest: Guest | None, target: Target) -> AsyncIterator[ByteS
         yield None
         return
     relay = await guest.spawn([guest.python, "-I", "-S", "-c", _RELAY, host, str(target.port)])
-    async with relay:
-        greeting = b""
-        with suppress(*STREAM_ERRORS):
-            greeting = await relay.stdio.receive(1)
-        try:
+    try:
+        async with relay:
+            greeting = b""
+            with suppress(*STREAM_ERRORS):
+                greeting = await relay.stdio.receive(1)
             yield relay.stdio if greeting else None
-        except Exception:
-            await _outlast(relay)
-            raise
-        await _outlast(relay)
-
-
-async def _outlast(relay: Process) -> None:
-    """The connection lasts as long as its process, so `limits.streams` bounds these too."""
-    relay.close()
-    with suppress(OrchestratorError):
-        await relay.wait()
+    finally:
+        # Unless cut off, the connection outlasts its process, so `limits.streams` bounds both.
+        with suppress(OrchestratorError):
+            await relay.wait()

@@ -8,7 +8,7 @@ from anyio.streams.buffered import BufferedByteStream
 
 from orchestrator.config.network import Network
 from orchestrator.egress import offline
-from orchestrator.proxy import variables
+from orchestrator.proxy import setup
 from tests.proxy.rig import drain, parsed, request
 from tests.proxy.server import reply
 
@@ -121,7 +121,7 @@ async def test_npm_shows_the_flag_that_mends_a_refusal(proxy, tmp_path, scheme):
         own = {"PATH": os.environ["PATH"], "HOME": str(tmp_path), "npm_config_cafile": ""}
         done = await anyio.run_process(
             ["npm", "view", "greeting", "--registry", f"{scheme}://{HOST}"],
-            env=offline.environment(rig.port) | variables.environment(Network(), rig.port) | own,
+            env=offline.environment(rig.port) | setup.environment(Network(), rig.port) | own,
             cwd=tmp_path,
             check=False,
         )

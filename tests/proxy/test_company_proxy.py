@@ -249,7 +249,7 @@ async def test_a_ca_with_no_key_usage_is_trusted_as_curl_trusts_it(
     monkeypatch.setattr(ssl, "create_default_context", as_in_python_313)
     monkeypatch.setenv("NO_PROXY", "*")
     with monkeypatch.context() as patch:
-        patch.setattr(authority, "_usage", lambda **_: x509.OCSPNoCheck())
+        patch.setattr(x509, "KeyUsage", lambda **_: x509.OCSPNoCheck())
         server.authority = authority.Authority()
     async with proxy(rules=[{"host": HOST}]) as rig:
         assert (await rig.https(AT)).status == 502  # not until it is in the bundle

@@ -1,15 +1,16 @@
 """Method and path rules, and the ways round them that must stay shut."""
 
-import asyncio
 import ssl
 import threading
+import time
 
 import anyio
 import h11
 import pytest
 
+from orchestrator.egress.http import HttpStream
 from orchestrator.proxy.authority import Authority
-from orchestrator.proxy.link import Link
+from orchestrator.tasks import background
 from tests.proxy.rig import drain, parsed, request
 from tests.proxy.server import chunked, reply
 
@@ -197,13 +198,45 @@ async def test_a_reply_in_tiny_chunks_does_not_keep_the_loop_from_other_sandboxe
         async def receive(self, most):
             return b"".join(chunked([b"x"] * 10))
 
-    link = Link(Server())
-    await link.send(h11.Request(method="GET", target="/", headers=[("host", HOST)]))
-    await link.response()
-    neighbour = asyncio.create_task(asyncio.sleep(0))
-    while await link.read():
-        pass
-    assert neighbour.done()
+    async def neighbour():
+        while True:
+            turns.append(None)
+            await anyio.lowlevel.checkpoint()
+
+    server, turns, turn_of_piece = HttpStream(Server(), h11.CLIENT, OSError, 2**16), [], set()
+    await server.send(h11.Request(method="GET", target="/", headers=[("host", HOST)]))
+    async with background(neighbour):
+        await server.receive()
+        while isinstance(await server.receive(), h11.Data):
+            turn_of_piece.add(len(turns))
+    assert len(turn_of_piece) == 10
+
+
+OK = b"HTTP/1.1 200 OK\r\n"
+CHUNKS = OK + b"Transfer-Encoding: chunked\r\n\r\n1\r\nx\r\n"
+
+
+@pytest.mark.parametrize(
+    ("start", "bad_end", "good_end"),
+    [
+        (OK + b"X:", b"\0\r\n\r\n", b"\r\n\r\n"),
+        (b"HTTP/1.1 103 Hints\r\n\r\n" + OK + b"X:", b"\0\r\n\r\n", b"\r\n\r\n"),
+        (CHUNKS + b"0\r\nX:", b"\0\r\n\r\n", b"\r\n\r\n"),
+        (CHUNKS + b"0;", b"\n\r\n\r\n", b"\r\n\r\n"),
+    ],
+    ids=["header", "after a hint", "trailer", "chunk extension"],
+)
+async def test_a_servers_line_of_blanks_does_not_stall_the_loop(
+    proxy, server, start, bad_end, good_end
+):
+    server.answer = lambda seen: [start + b" \t" * 20_000 + end, None]
+    async with proxy(allow=[HOST]) as rig:
+        for end in (bad_end, good_end):
+            before = time.thread_time()
+            async with await rig.open() as stream:
+                await stream.send(request(f"http://{HOST}/"))
+                assert (await drain(stream)).endswith(b"0\r\n\r\n") == (end is good_end)
+            assert time.thread_time() - before < 0.5
 
 
 async def test_a_client_that_leaves_frees_its_connection(proxy, server):

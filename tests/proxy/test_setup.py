@@ -10,8 +10,7 @@ from orchestrator.config.network import Network
 from orchestrator.errors import ConfigError
 from orchestrator.layout import GATEWAY_PORT
 from orchestrator.proxy.authority import Authority
-from orchestrator.proxy.setup import Setup
-from orchestrator.proxy.variables import BUNDLE, environment
+from orchestrator.proxy.setup import BUNDLE, Setup, environment
 from tests.proxy import sites
 
 

@@ -40,8 +40,9 @@ def ambiguity(path: str) -> str | None:
     return None
 
 
-def matches(pattern: str, path: str, query: str) -> bool:
-    """Whether the pattern allows this path and query, both as they were sent."""
+def matches(pattern: str, resource: str) -> bool:
+    """Whether the pattern allows this path and query, as they were sent."""
+    path, _, query = resource.partition("?")
     glob, names_query, wanted = pattern.partition("?")
     if (names_query and query != wanted) or ambiguity(path):
         return False

@@ -1,12 +1,25 @@
-"""Reads where a request is going. It names one place, or it is refused."""
+"""Reads where a request is going, and writes the headers with which it is sent on.
+
+A request names one place or is refused, and its server is told of no other.
+"""
 
 import re
 from dataclasses import dataclass
 
 from orchestrator.config.hosts import Target
-from orchestrator.proxy.refusal import Refusal
+from orchestrator.guard.verdict import Denied
+
+Headers = list[tuple[bytes, bytes]]
+
+MALFORMED = "malformed"
+WEBSOCKET = [(b"connection", b"Upgrade"), (b"upgrade", b"websocket")]
 
 _URL = re.compile(r"(https?)://([^/?#]*)(.*)", re.IGNORECASE)
+_FRAMING = re.compile(rb"content[-_]length|transfer[-_]encoding|expect")
+# Web frameworks let these stand in for the method, path or host that was judged.
+_OVERRIDE = re.compile(
+    rb"host$|forwarded|x-(forwarded-|host|http-|method-override|original-|rewrite-url)"
+)
 
 
 @dataclass(frozen=True)
@@ -24,54 +37,68 @@ class Origin:
 
 
 @dataclass(frozen=True)
-class Request:
+class ProxyRequest:
     origin: Origin
     method: str
     resource: str
     """The path and query, as they were sent."""
-    has_body: bool = False
+    host_header: str | None = None
+    length: int | None = 0
+    """Of the body. None if it comes in chunks."""
     websocket: bool = False
     """It asks to become one."""
 
     @property
-    def repeatable(self) -> bool:
-        return self.method in ("GET", "HEAD") and not self.has_body
+    def only_reads(self) -> bool:
+        return self.method in ("GET", "HEAD")
 
     @property
     def path(self) -> str:
         return self.resource.partition("?")[0]
 
-    @property
-    def query(self) -> str:
-        return self.resource.partition("?")[2]
+    def names_one_host(self) -> bool:
+        target = self.origin.target
+        try:
+            return self.host_header is None or Target.parse(self.host_header, target.port) == target
+        except ValueError:
+            return False
+
+    def as_judged(self, headers: Headers) -> Headers:
+        """The client's headers, less all that could send the request somewhere else."""
+        kept = [pair for pair in headers if not _OVERRIDE.match(pair[0].replace(b"_", b"-"))]
+        return [(b"host", self.origin.authority.encode()), *kept]
+
+    def framed(self, headers: Headers) -> Headers:
+        """With our framing in place of the client's."""
+        kept = [pair for pair in headers if not _FRAMING.fullmatch(pair[0])]
+        if self.length is None:
+            kept.append((b"transfer-encoding", b"chunked"))
+        elif self.length or not self.only_reads:
+            kept.append((b"content-length", b"%d" % self.length))
+        if self.length != 0:
+            # A server that leaves a body unread would take it for the start of our next request,
+            # and that request's credential for one of its headers. So there is no next request.
+            return [*kept, (b"connection", b"close")]
+        return kept + WEBSOCKET if self.websocket else kept
 
 
-def read_target(authority: str, default_port: int | None = None) -> Target | Refusal:
+def read_target(authority: str, default_port: int | None = None) -> Target:
     try:
         return Target.parse(authority, default_port)
     except ValueError as error:
-        return Refusal(f"the host is malformed: {error}", status=400)
+        raise Denied(f"the host is malformed: {error}", MALFORMED) from None
 
 
-def read_url(url: str, tunnel: Origin | None) -> tuple[Origin, str] | Refusal:
+def read_url(url: str, tunnel: Origin | None) -> tuple[Origin, str]:
     """Split a request line's URL into origin and resource. In a tunnel it is only a resource."""
     if "#" in url:
-        return Refusal("a request must not carry a fragment", status=400)
+        raise Denied("a request must not carry a fragment", MALFORMED)
     if tunnel:
         if not url.startswith("/"):
-            return Refusal("inside a tunnel a request must name only a path", status=400)
+            raise Denied("inside a tunnel a request must name only a path", MALFORMED)
         return tunnel, url
     if not (found := _URL.fullmatch(url)):
-        return Refusal("a proxy takes CONNECT or a whole http:// or https:// URL", status=400)
+        raise Denied("a proxy takes CONNECT or a whole http:// or https:// URL", MALFORMED)
     scheme, authority, resource = found.groups()
     tls = scheme.lower() == "https"
-    target = read_target(authority, 443 if tls else 80)
-    if isinstance(target, Refusal):
-        return target
-    return Origin(target, tls), resource if resource.startswith("/") else f"/{resource}"
-
-
-def check_host_header(target: Target, header: str | None) -> Refusal | None:
-    if header is not None and read_target(header, target.port) != target:
-        return Refusal(f"the Host header names another host than {target}")
-    return None
+    return Origin(read_target(authority, 443 if tls else 80), tls), f"/{resource.removeprefix('/')}"

@@ -18,8 +18,8 @@ from orchestrator.egress.echo import Mask
 from orchestrator.guard.network import hello, paths
 from orchestrator.guard.network.addresses import non_public_kind
 from orchestrator.guard.network.request import read_url
-from orchestrator.proxy.injection import spellings
-from orchestrator.proxy.refusal import Refusal
+from orchestrator.guard.verdict import Denied
+from orchestrator.proxy.keyring import spellings
 
 
 def made_of(*pieces):
@@ -55,8 +55,8 @@ def test_a_canonical_host_has_one_reading(text):
 @example("A.b.:81", "?/c")
 def test_a_url_goes_where_the_standard_library_thinks(host, rest):
     url = f"http://{host}{rest}"
-    if not isinstance(found := read_url(url, None), Refusal):
-        (origin, resource), parts = found, urlsplit(url)
+    with suppress(Denied):
+        (origin, resource), parts = read_url(url, None), urlsplit(url)
         name = f"[{parts.hostname}]" if ":" in parts.hostname else parts.hostname
         assert origin.target == Target(canonical_host(name), parts.port or 80)
         assert resource.partition("?")[0] == (parts.path or "/")
@@ -96,7 +96,7 @@ def test_ordinary_addresses_are_public(text):
 @example("a/%2ea")
 def test_a_matching_path_stays_under_its_prefix_however_a_server_reads_it(rest):
     path = f"/ok/{rest}"
-    if paths.matches("/ok/*", path, ""):
+    if paths.matches("/ok/*", path):
         for reading in (path, unquote(path), unquote(unquote(path))):
             segments = [part.partition(";")[0] for part in reading.replace("\\", "/").split("/")]
             resolved = posixpath.normpath("/".join(part.strip() for part in segments))
@@ -145,7 +145,7 @@ def test_a_damaged_hello_passes_only_if_it_still_names_the_target(damage):
     for offset, byte in damage.items():
         data[offset] = byte
     with suppress(hello.Incomplete):
-        if hello.check_hello(Target("a.example.com", 443), bytes(data)) is None:
+        if hello.check_hello(Target("a.example.com", 443), bytes(data)).allowed:
             assert named(b"a.example.com") in data.lower()
 
 
@@ -164,10 +164,10 @@ def test_a_damaged_hello_passes_only_if_it_still_names_the_target(damage):
 def test_a_hello_with_two_readings_or_no_end_is_refused(data):
     target = Target("a.test", 443)
     assert "malformed" in hello.check_hello(target, data).reason
-    assert hello.check_hello(target, crafted(named(b"A.test."))) is None
+    assert hello.check_hello(target, crafted(named(b"A.test."))).allowed
 
 
 @given(st.from_regex(r"[!-~]{12,40}", fullmatch=True), st.binary(max_size=5), st.binary(max_size=5))
 def test_a_secret_is_masked_in_base64_wherever_it_stands(secret, before, after):
     encoded = base64.b64encode(before + secret.encode() + after)
-    assert Mask(spellings(secret)).whole(encoded).count(b"*") >= len(secret) * 4 // 3 - 1
+    assert Mask(spellings([secret])).whole(encoded).count(b"*") >= len(secret) * 4 // 3 - 1

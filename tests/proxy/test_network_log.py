@@ -2,7 +2,8 @@
 
 import tomllib
 
-from orchestrator.proxy.journal import MAX_SUMMARY, Blocked
+from orchestrator.config.spelling import warn
+from orchestrator.proxy.network_log import MAX_SUMMARY, Blocked
 from tests.proxy.rig import PUBLIC, drain, request
 
 HOST = "pkg.example.com"
@@ -104,3 +105,12 @@ async def test_a_host_that_is_down_is_explained_and_is_not_called_blocked(proxy,
     assert [b"cannot connect" in answer.body for answer in answers] == [True, True, False]
     assert "does not resolve" in caplog.text
     assert rig.proxy.blocked() == []
+
+
+async def test_a_rule_that_will_hardly_apply_is_reported_only_with_the_network_on(proxy, caplog):
+    warn.cache_clear()
+    for mode in ("none", "proxy"):
+        assert not caplog.text
+        async with proxy(mode=mode, rules=[{"host": "doubt.example.com", "methods": ["PSOT"]}]):
+            pass
+    assert "Did you mean POST?" in caplog.text
