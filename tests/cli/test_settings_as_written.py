@@ -10,8 +10,9 @@ from orchestrator.config.hosts import Target
 from orchestrator.config.spelling import warn
 from orchestrator.gateway.refusal import Refusal
 from orchestrator.guard.model.screen import screen
-from orchestrator.guard.network.access import Access, Grant
+from orchestrator.guard.network.destinations import Destinations
 from orchestrator.guard.policy.redaction import MARK, Redactor
+from orchestrator.proxy.doubts import doubts
 
 load = SandboxConfig.load
 
@@ -102,8 +103,8 @@ def test_a_backslash_that_toml_refuses_gets_its_mend(tmp_path):
 
 @pytest.mark.parametrize("allow", ["a.test, b.test", ["\u200ba.test\xa0", " B.test"]])
 def test_hosts_are_read_through_padding_and_commas(allow):
-    access = Access(load(network={"mode": "proxy", "allow": allow}).network)
-    granted = [isinstance(access.connection(Target(f"{x}.test", 443)), Grant) for x in "abc"]
+    destinations = Destinations(load(network={"mode": "proxy", "allow": allow}).network)
+    granted = [destinations.connection(Target(f"{x}.test", 443)).allowed for x in "abc"]
     assert granted == [True, True, False]
 
 
@@ -122,10 +123,11 @@ def test_hosts_are_read_through_padding_and_commas(allow):
         ([{"methods": ["GET"]}, {"methods": ["PROPFIND"]}, {"host": "git2.test"}], None),
     ],
 )
-def test_a_network_rule_that_will_hardly_apply_is_reported(caplog, rules, says):
+def test_a_network_rule_that_will_hardly_apply_is_reported(rules, says):
     rules = [{"host": "a.test"} | rule for rule in rules]
-    Access(load(network={"mode": "proxy", "allow": ["git.test"], "rules": rules}).network)
-    assert says in caplog.text if says else not caplog.text
+    network = load(network={"mode": "proxy", "allow": ["git.test"], "rules": rules}).network
+    said = "\n".join(doubts(network))
+    assert says in said if says else not said
 
 
 @pytest.mark.parametrize(
