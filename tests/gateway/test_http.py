@@ -124,6 +124,35 @@ async def test_a_line_of_blanks_does_not_stall_the_loop(start, bad_end, good_end
     assert b"<>" in await talk(echo, start + blanks + good_end)
 
 
+async def test_folded_lines_are_no_other_way_to_a_line_of_blanks():
+    blanks, before = b"\n " * 30_000, time.thread_time()
+    assert b" 400 " in await talk(echo, POST + b"X:" + blanks + b"\0\r\n\r\n")
+    assert time.thread_time() - before < 0.5
+    assert b"<>" in await talk(echo, POST + b"X:" + blanks + b"x\r\n\r\n")
+
+
+line_like = st.lists(st.sampled_from([b"\0", b"\r", b"\n", b"1;", b"X: "]), min_size=1, max_size=4)
+
+
+@given(st.lists(line_like.map(b"".join), max_size=3), st.integers(1, 30))
+async def test_data_is_never_taken_for_a_line_however_it_arrives(pieces, step):
+    body = b"".join(pieces)
+    chunks = b"".join(b"0%X;a=b\r\n%s\r\n" % (len(piece), piece) for piece in pieces)
+    data = CHUNKED + chunks + b"0\r\nX: y\r\n\r\n"
+    data += POST + b"Content-Length: %d\r\n\r\n%s" % (len(body), body)
+    arriving, said = [data[at : at + step] for at in range(0, len(data), step)], []
+
+    class Client:
+        async def receive(self, most):
+            return arriving.pop(0) if arriving else b""
+
+        async def send(self, data):
+            said.append(data)
+
+    await http.serve(Client(), echo)
+    assert b"".join(said).count(b"<%s>" % body) == 2
+
+
 async def test_the_gateway_records_a_malformed_request(provider):
     async with Rig() as rig, await anyio.connect_tcp("127.0.0.1", rig.port) as client:
         await client.send(POST + b"hush\r\n\r\n")

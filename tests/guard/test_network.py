@@ -7,6 +7,8 @@ import ssl
 from contextlib import suppress
 from ipaddress import IPv4Address, IPv6Address, ip_address
 from itertools import pairwise
+from operator import add
+from string import ascii_lowercase, digits
 from urllib.parse import unquote, urlsplit
 
 import pytest
@@ -21,12 +23,16 @@ from orchestrator.guard.network.request import read_url
 from orchestrator.guard.verdict import Denied
 from orchestrator.proxy.keyring import spellings
 
+VISIBLE = "".join(map(chr, range(0x21, 0x7F)))
+
 
 def made_of(*pieces):
     return st.lists(st.sampled_from(pieces), max_size=7).map("".join)
 
 
-labels = st.from_regex(r"[a-z][a-z0-9]{0,8}", fullmatch=True)
+labels = st.builds(
+    add, st.sampled_from(ascii_lowercase), st.text(ascii_lowercase + digits, max_size=8)
+)
 names = st.lists(labels, min_size=1, max_size=4).map(".".join)
 numbers = st.lists(
     st.sampled_from(["1", "127", "010", "0x7f", "0X1", "65536"]), min_size=1, max_size=4
@@ -167,7 +173,7 @@ def test_a_hello_with_two_readings_or_no_end_is_refused(data):
     assert hello.check_hello(target, crafted(named(b"A.test."))).allowed
 
 
-@given(st.from_regex(r"[!-~]{12,40}", fullmatch=True), st.binary(max_size=5), st.binary(max_size=5))
+@given(st.text(VISIBLE, min_size=12, max_size=40), st.binary(max_size=5), st.binary(max_size=5))
 def test_a_secret_is_masked_in_base64_wherever_it_stands(secret, before, after):
     encoded = base64.b64encode(before + secret.encode() + after)
     assert Mask(spellings([secret])).whole(encoded).count(b"*") >= len(secret) * 4 // 3 - 1

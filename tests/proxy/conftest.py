@@ -3,6 +3,8 @@ import socket
 
 import pytest
 
+from orchestrator.config import SandboxConfig
+from orchestrator.records.runs import RunStore
 from tests.proxy.rig import running
 from tests.proxy.server import serving
 
@@ -40,7 +42,15 @@ def server(tmp_path, monkeypatch):
         yield server
 
 
+@pytest.fixture(scope="session")
+def shared_store(tmp_path_factory):
+    """One for all, because making a database takes longer than most of these tests."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("ORCHESTRATOR_HOME", str(tmp_path_factory.mktemp("proxy-state")))
+        return RunStore(SandboxConfig().records)
+
+
 @pytest.fixture
-def proxy(server):
+def proxy(shared_store, server):
     """`async with proxy(allow=[...]) as rig`, with the keys of `[network]`."""
-    return lambda **network: running(server, network)
+    return lambda **network: running(shared_store, server, network)

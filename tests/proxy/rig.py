@@ -19,7 +19,6 @@ from orchestrator.errors import Status
 from orchestrator.principal import Principal
 from orchestrator.proxy.proxy import Proxy
 from orchestrator.proxy.setup import Setup
-from orchestrator.records.runs import RunStore
 
 PUBLIC = "93.184.215.14"
 
@@ -51,13 +50,13 @@ async def drain(stream):
 
 
 class Rig:
-    def __init__(self, server, network):
+    def __init__(self, store, server, network):
         self.server = server
         self.answers = [PUBLIC]
         self.dial_port = server.server_port
         self.looked_up, self.dialled, self.events, self.events_at_dial = [], [], [], []
         config = SandboxConfig(network={"mode": "proxy", **network})
-        self.run = RunStore(config.records).begin(Principal(user="u"), on_event=self._note)
+        self.run = store.begin(Principal(user="u"), on_event=self._note)
         self.setup = Setup.create(config.network, 1)
         self.proxy = Proxy(config, self.run, self.setup, resolve=self._resolve, connect=self._dial)
 
@@ -131,8 +130,8 @@ class Rig:
 
 
 @asynccontextmanager
-async def running(server, network):
-    rig = Rig(server, network)
+async def running(store, server, network):
+    rig = Rig(store, server, network)
 
     async def serve(stream):
         async with stream:

@@ -93,7 +93,7 @@ class _Handler(BaseHTTPRequestHandler):
 @contextmanager
 def serving(answer=lambda seen: reply()):
     with Server(answer) as server:
-        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        threading.Thread(target=server.serve_forever, args=[0.002], daemon=True).start()
         try:
             yield server
         finally:

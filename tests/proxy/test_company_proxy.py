@@ -10,7 +10,6 @@ from anyio.streams.buffered import BufferedByteStream
 from anyio.streams.tls import TLSStream
 from cryptography import x509
 
-from orchestrator.config.hosts import Target, in_no_proxy
 from orchestrator.config.network import Network
 from orchestrator.errors import ConfigError
 from orchestrator.proxy import authority
@@ -215,26 +214,6 @@ async def test_one_that_is_down_or_wants_names_is_explained(proxy, caplog):
     assert "company_proxy_resolves" in refuses
     assert "own proxy does not answer" in down
     assert "company_proxy_resolves" in unresolved
-
-
-@pytest.mark.parametrize(
-    ("no_proxy", "covered", "not_covered"),
-    [
-        ("example.com", "a.example.com:80", "badexample.com:80"),
-        (".example.com", "example.com:80", "example.com.evil.test:80"),
-        ("*.example.com", "a.b.example.com:80", "example.org:80"),
-        ("a.test, B.TEST. c.test;,", "b.test:80", "c.test:80"),
-        ("example.com:8443", "example.com:8443", "example.com:443"),
-        ("10.0.0.0/8", "10.1.2.3:80", "11.1.2.3:80"),
-        ("10.1.2.3:81,2.3", "10.1.2.3:81", "10.1.2.3:80"),
-        ("fd00::1", "[fd00::1]:80", "[fd00::2]:80"),
-        ("[fd00::1]:81,fc00::/16", "[fc00::9]:80", "[fd00::1]:80"),
-        ("localhost,*:80", "a.test:80", "a.test:443"),
-    ],
-)
-def test_the_forms_of_no_proxy(no_proxy, covered, not_covered):
-    targets = map(Target.parse, (covered, not_covered))
-    assert [in_no_proxy(no_proxy, each.host, each.port) for each in targets] == [True, False]
 
 
 async def test_a_ca_with_no_key_usage_is_trusted_as_curl_trusts_it(

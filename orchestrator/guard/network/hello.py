@@ -37,14 +37,18 @@ def server_name(data: bytes) -> str | None:
     rest = _first_message(data)[2 + 32 :]  # version, random
     for width in (1, 2, 1):  # session, cipher suites, compression
         _, rest = _vector(rest, width)
-    extensions, names = rest and _last_vector(rest), []
+    extensions, rest = _vector(rest, 2) if rest else (b"", b"")
+    _end(rest)
+    names = []
     while extensions:
         kind, (extension, extensions) = extensions[:2], _vector(extensions[2:], 2)
         if kind == _SERVER_NAME:
-            entry = _last_vector(extension)
-            if entry and not entry.startswith(_HOST_NAME):
+            entries, rest = _vector(extension, 2)
+            if entries and not entries.startswith(_HOST_NAME):
                 raise ValueError("its server name is of an unknown type")
-            names.append(_last_vector(entry[1:]).decode("latin-1"))
+            name, more_names = _vector(entries[1:], 2)
+            _end(more_names + rest)
+            names.append(name.decode("latin-1"))
     if len(names) > 1:
         raise ValueError("it has two server names")
     return names[0] if names else None
@@ -78,8 +82,6 @@ def _vector(data: bytes, width: int) -> tuple[bytes, bytes]:
     return data[width:end], data[end:]
 
 
-def _last_vector(data: bytes) -> bytes:
-    field, rest = _vector(data, 2)
+def _end(rest: bytes) -> None:
     if rest:
         raise ValueError("a field has bytes left over")
-    return field
