@@ -72,20 +72,13 @@ class _Commands(click.Group):
 def main() -> None:
     """Run Claude Code in a hardened container. Hooks, tools and keys stay on the host."""
     from orchestrator.cli.output import show_log
+    from orchestrator.state_folder import state_folder
 
     show_log()
-    if _apply_is_pending():
+    journals = []
+    with suppress(OSError):  # `recover` is slow to import, and seldom has work
+        journals = os.listdir(state_folder() / "applying")
+    if any(not name.endswith(".lost") for name in journals):
         from orchestrator.workspace.delivery.recovery import recover
 
         recover()
-
-
-def _apply_is_pending() -> bool:
-    """Finds the journals without `config.paths`, which would load every setting's model."""
-    import platformdirs
-
-    home = os.environ.get("ORCHESTRATOR_HOME") or platformdirs.user_state_dir("orchestrator")
-    with suppress(OSError):
-        names = os.listdir(os.path.expanduser(f"{home}/applying"))
-        return any(not name.endswith(".lost") for name in names)
-    return False

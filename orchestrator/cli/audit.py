@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -15,8 +14,10 @@ from orchestrator.text import one_line
 
 if TYPE_CHECKING:
     from orchestrator.config import SandboxConfig
+    from orchestrator.guard.trail import Event
     from orchestrator.records.runs import RunRecord
 
+_COLUMNS = ("#", "UTC", "SEEN BY", "EVENT", "DECISION", "WHAT")
 _STATES = {
     "complete": "Intact and complete",
     "running": "Intact so far",
@@ -46,27 +47,21 @@ def show(config: SandboxConfig, run: str, as_json: bool) -> None:
         for event in read_events(folder):
             output.print_json(event)
     else:
-        _tabulate(folder)
+        output.table(_COLUMNS, map(_row, read_events(folder)))
     if record:
         require_trail(folder, record.audit_hash)
     else:
         output.note("These events were not verified. `audit verify` does that.")
 
 
-def _tabulate(folder: Path) -> None:
-    from orchestrator.records.verify import read_events
+def _row(event: Event) -> tuple[object, ...]:
     from orchestrator.records.wording import summarise
 
-    rows = []
-    for event in read_events(folder):
-        words = summarise(event)
-        named = event["kind"] in ("tool.verdict", "network.request")
-        what = one_line(f"{words.title} {words.detail}" if named else words.detail, 100)
-        if words.decision not in ("", "allow"):
-            what += f"  [{one_line(words.reason, 200)}]"
-        when = event["time"][11:23]
-        rows.append((event["seq"], when, event["source"], event["kind"], words.decision, what))
-    output.table(("#", "UTC", "SEEN BY", "EVENT", "DECISION", "WHAT"), rows)
+    words, named = summarise(event), event["kind"] in ("tool.verdict", "network.request")
+    what = one_line(f"{words.title} {words.detail}" if named else words.detail, 100)
+    if words.decision not in ("", "allow"):
+        what += f"  [{one_line(words.reason, 200)}]"
+    return event["seq"], event["time"][11:23], event["source"], event["kind"], words.decision, what
 
 
 @audit.command()
@@ -82,22 +77,22 @@ def _tabulate(folder: Path) -> None:
 @with_config
 def verify(config: SandboxConfig, run: str, key_file: Path | None, as_json: bool) -> None:
     """Check that a trail is as the host wrote it. Exits with 1 if it is not."""
-    from orchestrator.records import keys
-    from orchestrator.records import verify as trails
-    from orchestrator.records.wording import count
+    from orchestrator.records import keys, verify, wording
 
     folder, record = _locate(config, run)
-    known = [keys.read_public_key(key_file)] if key_file else keys.known_keys()
+    given = [keys.read_public_key(key_file)] if key_file else []
     run_id, last_hash = (record.id, record.audit_hash) if record else (None, None)
-    finding = trails.verify(folder, *known, run=run_id, last_hash=last_hash)
+    verdict, head = verify.verify(folder, *given, run=run_id, last_hash=last_hash)
     if as_json:
-        output.print_json(dataclasses.asdict(finding))
-    elif finding.state == "tampered":
-        output.result(f"TAMPERED: {one_line(finding.detail)}")
+        signed = {"events": 0, "run": None, "hash": None}
+        signed |= {name: getattr(head, name) for name in signed if head}
+        output.print_json({"state": verdict.by, "detail": verdict.reason, **signed})
+    elif head:
+        events = wording.count(head.events, "event")
+        output.result(f"{_STATES[verdict.by]}: {events} of run {head.run}. {verdict.reason}")
     else:
-        events = count(finding.events, "event")
-        output.result(f"{_STATES[finding.state]}: {events} of run {finding.run}. {finding.detail}")
-    if finding.state == "tampered":
+        output.result(f"TAMPERED: {one_line(verdict.reason)}")
+    if not verdict.allowed:
         raise OrchestratorError(
             f"The trail in {folder} does not verify. Restore it, or check which key signed it."
         )
@@ -106,19 +101,21 @@ def verify(config: SandboxConfig, run: str, key_file: Path | None, as_json: bool
 @audit.command()
 def key() -> None:
     """Print this host's public key, for `audit verify --key` on another machine."""
-    from orchestrator.records.keys import export_public_key
+    from orchestrator.records.keys import public_pem, signing_key
 
-    output.result(export_public_key().strip())
+    output.result(public_pem(signing_key()).decode().strip())
 
 
 def _locate(config: SandboxConfig, run: str) -> tuple[Path, RunRecord | None]:
     """Only a name with a slash is a path, so that no folder here can stand in for a run."""
-    from orchestrator.records.chain import HEAD_FILE, TRAIL_FILE
+    from orchestrator.guard.trail import HEAD_FILE, TRAIL_FILE
 
     if "/" in run or run in (".", TRAIL_FILE):
+        from orchestrator.records.verify import has_trail
+
         path = Path(run)
         folder = path.parent if path.name in (TRAIL_FILE, HEAD_FILE) else path
-        if not any((folder / name).exists() for name in (TRAIL_FILE, HEAD_FILE)):
+        if not has_trail(folder):
             raise ConfigError(f"{folder} holds no {TRAIL_FILE}. Give the path of a run's folder.")
         return folder, None
 

@@ -25,11 +25,13 @@ if TYPE_CHECKING:
 @with_config
 def rebuild(config: SandboxConfig, accept_loss: bool) -> None:
     """Recover a damaged run store and spend ledger from the audit trails."""
-    from orchestrator.records import rebuild as records
     from orchestrator.records.caps import dollars
+    from orchestrator.records.rebuild import Rebuild
+    from orchestrator.records.witness import Witness
     from orchestrator.records.wording import count
 
-    done = records.rebuild(config.records, _conversations, accept=accept_loss)
+    done = Rebuild(Witness(config.records), _conversations, accept_loss)
+    done.run()
     output.result(f"Recovered {count(done.runs, 'run')} and {dollars(done.spent)} of spending.")
     if done.kept:
         output.result(f"The damaged files are in {done.kept}.")

@@ -33,28 +33,27 @@ def report(config: SandboxConfig, run: str, file: Path | None) -> None:
 
     RUN is an id, a unique prefix, `last`, or the results file of a batch.
     """
-    record = None
     if "." in run or "/" in run:
         from orchestrator.report.batch import batch_report
 
-        page, usual = batch_report(Path(run)), Path(f"{run.removesuffix('.jsonl')}.html")
+        _write(batch_report(Path(run)), file, Path(f"{run.removesuffix('.jsonl')}.html"))
     else:
         from orchestrator.records.runs import RunStore
         from orchestrator.report.run import run_report
+        from orchestrator.workspace.changes import changes_of
 
         record = RunStore(config.records).find(run)
-        page, usual = run_report(record), record.folder / "report.html"
-    if file is None and not os.access(usual.parent, os.W_OK, effective_ids=True):
-        file = Path(tempfile.mkdtemp(prefix="orchestrator-report-"), usual.name)
-    _write(page, file or usual)
-    if record:
-        record.changes()  # the page shows any damage, and this makes it an error too
+        _write(run_report(record), file, record.folder / "report.html")
+        changes_of(record)  # the page shows any damage, and this makes it an error too
 
 
-def _write(page: str, file: Path) -> None:
-    if file == Path("-"):
+def _write(page: str, chosen: Path | None, usual: Path) -> None:
+    if chosen == Path("-"):
         click.echo(page.encode())
         return
+    file = chosen or usual
+    if not (chosen or os.access(usual.parent, os.W_OK, effective_ids=True)):
+        file = Path(tempfile.mkdtemp(prefix="orchestrator-report-"), usual.name)
     try:
         file.write_bytes(page.encode())
     except OSError as error:

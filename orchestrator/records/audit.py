@@ -17,15 +17,15 @@ from pathlib import Path
 from typing import Any, Literal
 
 from orchestrator.errors import LimitError, SandboxError, Status
+from orchestrator.guard import trail
 from orchestrator.guard.policy.redaction import Redactor
+from orchestrator.guard.trail import Event as Event
 from orchestrator.principal import Principal
-from orchestrator.records import chain
 from orchestrator.records.excerpt import ROOM, Excerpt
 from orchestrator.records.keys import signing_key
 
 log = logging.getLogger(__name__)
 
-Event = dict[str, Any]
 Source = Literal["host", "container"]
 
 
@@ -51,13 +51,13 @@ class AuditTrail:
         self._observers = observers
         self._key = signing_key()
         self._lock = threading.RLock()
-        self._head = chain.Head(run=folder.name)
+        self._head = trail.Head(run=folder.name)
         self._size = 0
         self._full = False
         self._refused = 0
-        self._lines = open(folder / chain.TRAIL_FILE, "xb", 0, opener=_private)  # noqa: SIM115
+        self._lines = open(folder / trail.TRAIL_FILE, "xb", 0, opener=_private)  # noqa: SIM115
         fcntl.flock(self._lines, fcntl.LOCK_EX)
-        self._signed = open(folder / chain.HEAD_FILE, "xb", 0, opener=_private)  # noqa: SIM115
+        self._signed = open(folder / trail.HEAD_FILE, "xb", 0, opener=_private)  # noqa: SIM115
 
     def conceal(self, secret: str) -> None:
         """From now on, this value reaches neither the trail nor its observers."""
@@ -72,7 +72,7 @@ class AuditTrail:
         """Write an event, or raise SandboxError: the action must then not go ahead."""
         with self._lock:
             event = self._event(kind, source, data)
-            line = chain.encode(event)
+            line = trail.encode(event)
             self._full |= self._size + len(line) > self._max_bytes
             try:
                 if self._full:
@@ -92,7 +92,7 @@ class AuditTrail:
         with self._lock:
             event = self._event(kind, "host", {**data, "unrecorded": self._refused})
             try:
-                self._append(chain.encode(event), last=True)
+                self._append(trail.encode(event), last=True)
             finally:
                 self._announce(event)
             return self._head.hash
@@ -106,7 +106,7 @@ class AuditTrail:
         fields = {name: Excerpt(value, self._redactor) for name, value in data.items()}
         cut = [name for name, field in fields.items() if field.cut]
         return {
-            "v": chain.VERSION,
+            "v": trail.VERSION,
             "seq": self._head.events + 1,
             "time": datetime.now(UTC).isoformat(timespec="microseconds"),
             "run": self._head.run,
@@ -122,9 +122,9 @@ class AuditTrail:
         before = self._head
         if before.sealed or self._lines.closed:
             raise SandboxError(f"Run {before.run} has ended, and its audit trail is closed.")
-        if len(line) > chain.MAX_LINE_BYTES:
+        if len(line) > trail.MAX_LINE_BYTES:
             raise SandboxError("An event is larger than the 4 MiB that the audit format allows.")
-        after = chain.Head(before.run, before.events + 1, chain.digest(line), sealed=last)
+        after = trail.Head(before.run, before.events + 1, trail.digest(line), sealed=last)
         try:
             if os.fstat(self._lines.fileno()).st_nlink == 0:
                 raise OSError(0, "its file was removed")
@@ -148,8 +148,8 @@ class AuditTrail:
         self._head = after
         self._size += len(line)
 
-    def _sign(self, head: chain.Head) -> None:
-        os.pwrite(self._signed.fileno(), head.sign(self._key), 0)
+    def _sign(self, head: trail.Head) -> None:
+        os.pwrite(self._signed.fileno(), head.signed(self._key.sign), 0)
 
     def _announce(self, event: Event) -> None:
         for observer in self._observers:
@@ -162,7 +162,7 @@ class AuditTrail:
 def has_writer(folder: Path) -> bool:
     """Whether a living process still has this run's trail open."""
     try:
-        with (folder / chain.TRAIL_FILE).open("rb") as lines:
+        with (folder / trail.TRAIL_FILE).open("rb") as lines:
             fcntl.flock(lines, fcntl.LOCK_SH | fcntl.LOCK_NB)
     except OSError as error:
         return isinstance(error, BlockingIOError)

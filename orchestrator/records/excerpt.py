@@ -1,7 +1,7 @@
 """Turns any value into JSON that is fit to keep: no secret, and bounded in size and in work."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from orchestrator.guard.policy.redaction import Redactor
@@ -30,27 +30,19 @@ class Excerpt:
             case float() if math.isfinite(value):
                 return value
             case Mapping():
-                taken = {}
-                for key, item in value.items():
-                    if self._is_full(depth):
-                        break
-                    name = self._text(str(key))
-                    taken[name] = self._take(item, depth - 1)
-                return taken
+                pairs = self._while_room(value.items(), depth)
+                return {self._text(str(key)): self._take(item, depth - 1) for key, item in pairs}
             case list() | tuple():
-                items = []
-                for item in value:
-                    if self._is_full(depth):
-                        break
-                    items.append(self._take(item, depth - 1))
-                return items
+                return [self._take(item, depth - 1) for item in self._while_room(value, depth)]
             case _:
                 return self._text(str(value))
 
-    def _is_full(self, depth: int) -> bool:
-        full = self._room <= 0 or depth == 0
-        self.cut |= full
-        return full
+    def _while_room(self, items: Iterable[Any], depth: int) -> Iterator[Any]:
+        for item in items:
+            if self._room <= 0 or depth == 0:
+                self.cut = True
+                return
+            yield item
 
     def _text(self, text: str) -> str:
         length = min(len(text), max(self._room // 2, 64))

@@ -6,16 +6,17 @@ The public half is kept beside it, so that trails still verify once the key is l
 import hashlib
 import os
 import tempfile
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from cryptography.exceptions import UnsupportedAlgorithm
+from cryptography.exceptions import InvalidSignature, UnsupportedAlgorithm
 from cryptography.hazmat.primitives import serialization as pem
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
 
 from orchestrator.config.paths import home
 from orchestrator.errors import ConfigError, OrchestratorError, SandboxError
-from orchestrator.records.chain import HEAD_FILE
+from orchestrator.guard.trail import HEAD_FILE
 from orchestrator.store.store import replace_durably
 
 _MEND = "Restore it, or get a new one with `orchestrator rebuild --accept-loss`."
@@ -35,11 +36,59 @@ def signing_key() -> Ed25519PrivateKey:
         raise SandboxError(f"Cannot use the audit key {file}: {error.strerror}.") from None
     if key is None:
         raise ConfigError(f"{file} is not an Ed25519 private key. {_MEND}")
-    public, copy = _encode(key.public_key()), _public_file(key.public_key())
+    public, copy = public_pem(key), _public_file(key)
     with suppress(OSError):  # the folder may be read-only
         if not copy.exists() or copy.read_bytes() != public:
             replace_durably(copy, public)
     return key
+
+
+def public_pem(key: Ed25519PrivateKey) -> bytes:
+    return key.public_key().public_bytes(pem.Encoding.PEM, pem.PublicFormat.SubjectPublicKeyInfo)
+
+
+def known_keys() -> tuple[Ed25519PublicKey, ...]:
+    """This host's public key, its earlier ones, and any that were put beside them.
+
+    Makes no key: a new one could only call every trail forged.
+    """
+    if not (_key_file().exists() or _public_files()):
+        raise ConfigError(
+            f"This host has no audit key. Restore {_key_file()}, or run `orchestrator audit key > "
+            "host.pem` on the host that wrote the trail and give that to `audit verify --key`."
+        )
+    try:
+        own = [signing_key()]  # which raises, if there are only public halves
+    except OrchestratorError:
+        if not _public_files():
+            raise
+        own = []
+    others = [file for file in _public_files() if file not in map(_public_file, own)]
+    return *(key.public_key() for key in own), *map(read_public_key, others)
+
+
+def read_public_key(file: Path) -> Ed25519PublicKey:
+    try:
+        with suppress(ValueError, UnsupportedAlgorithm):
+            if isinstance(key := pem.load_pem_public_key(file.read_bytes()), Ed25519PublicKey):
+                return key
+    except OSError as error:
+        raise ConfigError(f"Cannot read the key {file}: {error.strerror}.") from None
+    raise ConfigError(
+        f"{file} is not the public key that `orchestrator audit key` prints. Restore it."
+    )
+
+
+def is_genuine(keys: Iterable[Ed25519PublicKey], signature: bytes, message: bytes) -> bool:
+    for key in keys:
+        with suppress(InvalidSignature):
+            key.verify(signature, message)
+            return True
+    return False
+
+
+def was_used() -> bool:
+    return bool(_public_files()) or any(home().glob(f"runs/*/{HEAD_FILE}"))
 
 
 def is_lost() -> bool:
@@ -53,63 +102,16 @@ def replace_lost(aside: Path) -> None:
     signing_key()
 
 
-def own_public_key() -> Ed25519PublicKey:
-    """Makes no key: a new one could only call every trail forged."""
-    if not _key_file().exists():
-        raise ConfigError(
-            f"This host has no audit key. Restore {_key_file()}, or run `orchestrator audit key > "
-            "host.pem` on the host that wrote the trail and give that to `audit verify --key`."
-        )
-    return signing_key().public_key()
-
-
-def known_keys() -> list[Ed25519PublicKey]:
-    """Each public key in the key folder: this host's, its earlier ones, and any put there."""
-    try:
-        own = [own_public_key()]
-    except OrchestratorError:
-        if not _public_files():
-            raise
-        own = []
-    return own + [read_public_key(f) for f in _public_files() if f not in map(_public_file, own)]
-
-
-def export_public_key() -> str:
-    return _encode(signing_key().public_key()).decode()
-
-
-def read_public_key(file: Path) -> Ed25519PublicKey:
-    try:
-        key = pem.load_pem_public_key(file.read_bytes())
-    except OSError as error:
-        raise ConfigError(f"Cannot read the key {file}: {error.strerror}.") from None
-    except (ValueError, UnsupportedAlgorithm):
-        key = None
-    if not isinstance(key, Ed25519PublicKey):
-        raise ConfigError(
-            f"{file} is not the public key that `orchestrator audit key` prints. Restore it."
-        )
-    return key
-
-
 def _key_file() -> Path:
     return home() / "keys" / "audit.pem"
 
 
-def _public_file(key: Ed25519PublicKey) -> Path:
-    return _key_file().with_name(f"{hashlib.sha256(_encode(key)).hexdigest()[:16]}.pub")
+def _public_file(key: Ed25519PrivateKey) -> Path:
+    return _key_file().with_name(f"{hashlib.sha256(public_pem(key)).hexdigest()[:16]}.pub")
 
 
 def _public_files() -> list[Path]:
     return sorted(_key_file().parent.glob("*.pub"))
-
-
-def was_used() -> bool:
-    return bool(_public_files()) or any(home().glob(f"runs/*/{HEAD_FILE}"))
-
-
-def _encode(key: Ed25519PublicKey) -> bytes:
-    return key.public_bytes(pem.Encoding.PEM, pem.PublicFormat.SubjectPublicKeyInfo)
 
 
 def _read(file: Path) -> Ed25519PrivateKey | None:
@@ -122,11 +124,9 @@ def _read(file: Path) -> Ed25519PrivateKey | None:
 def _create(file: Path) -> None:
     """The key appears whole or not at all, and of two processes that race, the first wins."""
     file.parent.mkdir(mode=0o700, exist_ok=True)
-    key = Ed25519PrivateKey.generate()
+    form = pem.Encoding.PEM, pem.PrivateFormat.PKCS8, pem.NoEncryption()
     with tempfile.NamedTemporaryFile(dir=file.parent, buffering=0) as draft:  # mode 0600
-        draft.write(
-            key.private_bytes(pem.Encoding.PEM, pem.PrivateFormat.PKCS8, pem.NoEncryption())
-        )
+        draft.write(Ed25519PrivateKey.generate().private_bytes(*form))
         os.fsync(draft.fileno())
         with suppress(FileExistsError):
             os.link(draft.name, file)

@@ -8,11 +8,10 @@ import os
 import secrets
 import shutil
 import socket
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -21,37 +20,21 @@ import sqlalchemy as sa
 from orchestrator.config.paths import runs_folder
 from orchestrator.config.policy import PolicySettings
 from orchestrator.config.records import RecordsSettings
-from orchestrator.errors import ConfigError, OrchestratorError, SandboxError, Status
+from orchestrator.errors import ConfigError, SandboxError, Status
 from orchestrator.guard.policy.redaction import Redactor
 from orchestrator.principal import Principal
-from orchestrator.records import soundness, telemetry
+from orchestrator.records import database, soundness, spending, telemetry
 from orchestrator.records.audit import AuditTrail, Event, has_writer
-from orchestrator.records.caps import removal_of
-from orchestrator.records.database import (
-    Write,
-    is_ours,
-    open_database,
-    require_writable,
-    transaction,
-    writing,
-)
-from orchestrator.records.ledger import post
 from orchestrator.records.run import TEXT_ROOM, Run
 from orchestrator.records.schema import runs, sessions
-from orchestrator.records.spending import Spending, note_of
-from orchestrator.records.verify import read_events
 from orchestrator.records.witness import locked
-from orchestrator.records.wording import summarise
-from orchestrator.store.claims import require_content
 from orchestrator.store.saves import Save
 from orchestrator.store.store import sweep
 from orchestrator.text import one_line
-from orchestrator.workspace.changes import Changes
 
 __all__ = ["Run", "RunRecord", "RunStore"]
 
 _MODEL_KEYS = ("ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN")
-_OPENING_EVENTS = 50  # what a run was for comes early in its trail, which may be long
 
 
 @dataclass(frozen=True)
@@ -78,29 +61,10 @@ class RunRecord:
     ours: bool
     """Its folder belongs in this state folder. Otherwise another host has it."""
 
-    def asked(self) -> tuple[str | None, str | None]:
-        """The run's prompt or, if it had none, its first command. The row may hold neither."""
-        if self.prompt or not (self.ours or self.folder.is_dir()):
-            return self.prompt, None
-        try:
-            return self._asked_in_trail()
-        except OrchestratorError:
-            if note_of(self.folder).exists():  # `rm` is at work on it
-                return None, None
-            raise
-
-    def _asked_in_trail(self) -> tuple[str | None, str | None]:
-        self.require_folder()
-        command, last, events = None, None, read_events(self.folder)
-        for event in islice(events, _OPENING_EVENTS):
-            last = event["kind"]
-            if event["kind"] == "agent.prompt":
-                return summarise(event).detail, None
-            if event["kind"] == "command.started":
-                command = command or summarise(event).detail
-        if next(events, None) is None and last != "run.ended":
-            soundness.doubt_about(self.folder, self.audit_hash)  # the rest may have been cut off
-        return None, command
+    @property
+    def is_here(self) -> bool:
+        """Its folder is on this host, or should be."""
+        return self.ours or self.folder.is_dir()
 
     def require_folder(self) -> None:
         """Raise unless the run's trail and changes are on this host."""
@@ -116,27 +80,23 @@ class RunRecord:
             "look there, or copy its folder and that host's keys/*.pub here."
         )
 
-    def changes(self, *, unverified: bool = False) -> Changes:
+    def checked_save(self, hash_patch: soundness.HashPatch, *, unverified: bool = False) -> Save:
         """The run's last save, checked against its trail, and the trail against this row."""
-        return Changes(self._save(unverified), stored=True, unverified=unverified)
-
-    def require_resumable(self) -> None:
-        """Raise unless the trail, the save and all the content that it starts from are whole."""
-        require_content(self._save(unverified=False))
-
-    def _save(self, unverified: bool) -> Save:
         self.require_folder()
         return soundness.checked_save(
-            self.folder, listed=True, last_hash=self.audit_hash, unverified=unverified
+            self.folder, hash_patch, listed=True, last_hash=self.audit_hash, unverified=unverified
         )
 
 
 class RunStore:
-    """All runs. Its methods block, so call them from a thread."""
+    """All runs. Its methods block, so call them from a thread.
+
+    A run's folder is made or removed under a shared lock on `runs/`, which keeps `rebuild` out.
+    """
 
     def __init__(self, settings: RecordsSettings) -> None:
         self._settings = settings
-        self._database = open_database(settings)
+        self._database = database.open_database(settings)
         self._folders = runs_folder()
 
     def begin(
@@ -152,10 +112,12 @@ class RunStore:
     ) -> Run:
         """Start a run's records. What `redactor` knows stays out of them from the first event."""
         folder = self._folders / secrets.token_hex(8)
-        try:
-            with self._no_rebuild():
-                folder.mkdir(mode=0o700)
-                try:
+        facts: Event = {"host": socket.gethostname(), "workspace": workspace, "parent": parent}
+        with ExitStack() as on_failure:  # with no row, `rm` could not find the folder
+            try:
+                with locked(self._folders, fcntl.LOCK_SH):
+                    folder.mkdir(mode=0o700)
+                    on_failure.callback(shutil.rmtree, folder, ignore_errors=True)
                     trail = AuditTrail(
                         folder,
                         principal,
@@ -163,43 +125,30 @@ class RunStore:
                         max_bytes=self._settings.audit_size,
                         observers=[each for each in (telemetry.observer(), on_event) if each],
                     )
-                except BaseException:
-                    shutil.rmtree(folder, ignore_errors=True)  # with no row, `rm` cannot find it
-                    raise
-        except OSError as error:
-            raise SandboxError(
-                f"Cannot make the run's folder {folder}: {error.strerror}. "
-                "Check the disk that holds ORCHESTRATOR_HOME."
-            ) from None
-        for name in _MODEL_KEYS:
-            trail.conceal(os.environ.get(name, ""))
-        facts: dict[str, Any] = {
-            "host": socket.gethostname(),
-            "workspace": workspace,
-            "parent": parent,
-        }
-        row: dict[str, Any] = {
-            "id": folder.name,
-            "status": Status.RUNNING.value,
-            "user_name": principal.user,
-            "tenant": principal.tenant,
-            "attributes": trail.excerpt(principal.attributes, TEXT_ROOM),
-            "prompt": trail.excerpt(prompt, TEXT_ROOM),
-            "started_at": datetime.now(UTC),
-            "changed_files": [],
-        }
-        try:
+            except OSError as error:
+                raise SandboxError(
+                    f"Cannot make the run's folder {folder}: {error.strerror}. "
+                    "Check the disk that holds ORCHESTRATOR_HOME."
+                ) from None
+            on_failure.callback(trail.close)
+            for name in _MODEL_KEYS:
+                trail.conceal(os.environ.get(name, ""))
+            row = facts | {
+                "id": folder.name,
+                "status": Status.RUNNING.value,
+                "user_name": principal.user,
+                "tenant": principal.tenant,
+                "attributes": trail.excerpt(principal.attributes, TEXT_ROOM),
+                "prompt": trail.excerpt(prompt, TEXT_ROOM),
+                "started_at": datetime.now(UTC),
+            }
             trail.record(
                 "run.started", **facts, attributes=principal.attributes, prompt=prompt, group=group
             )
-            with writing(self._database) as write:
-                write.connection.execute(runs.insert(), row | facts | {"home": write.holder})
-                write.runs = 1
-        except BaseException:
-            trail.close()
-            shutil.rmtree(folder, ignore_errors=True)
-            raise
-        return Run(folder, principal, trail, self._database)
+            with database.writing(self._database) as write:
+                write.add_run(**row)
+            on_failure.pop_all()
+        return Run(folder.name, folder, principal, trail, self._database)
 
     def find(self, name: str) -> RunRecord:
         """The run with this id or unique prefix, or for "last" the newest one on this host."""
@@ -208,10 +157,8 @@ class RunStore:
                 return newest
             raise ConfigError("There are no runs yet. `orchestrator run` starts one.")
         is_hex = name and not name.strip("0123456789abcdef")
-        # A range, because LIKE would not use the index.
-        found = (
-            self._select(runs.c.id.between(name, name.ljust(32, "f")), limit=5) if is_hex else []
-        )
+        starts_so = runs.c.id.between(name, name.ljust(32, "f"))  # LIKE would not use the index
+        found = self._select(starts_so, limit=5) if is_hex else []
         if not found:
             raise ConfigError(f"There is no run {one_line(name, 40)!r}. See `orchestrator runs`.")
         if len(found) > 1:
@@ -223,11 +170,11 @@ class RunStore:
         self, principal: Principal, *, session_id: str | None = None, workspace: str | None = None
     ) -> RunRecord | None:
         """The newest run on this host that has a session and is this user's and tenant's own."""
-        held = sa.select(sessions.c.run_id).filter_by(session_id=session_id)
+        with_it = sa.select(sessions.c.run_id).filter_by(session_id=session_id)
         return self._newest_here(
             runs.c.user_name == principal.user,
             runs.c.tenant == principal.tenant,
-            runs.c.session_id.is_not(None) if session_id is None else runs.c.id.in_(held),
+            runs.c.session_id.is_not(None) if session_id is None else runs.c.id.in_(with_it),
             *_equal(workspace=workspace),
         )
 
@@ -236,27 +183,23 @@ class RunStore:
         record = self.find(run_id)
         if has_writer(record.folder):
             raise ConfigError(f"Run {record.id} is still running. Stop it, then remove it.")
-        require_writable(self._database)
+        database.require_writable(self._database)
         try:
-            with self._no_rebuild():
+            with locked(self._folders, fcntl.LOCK_SH):
                 if record.folder.exists():
-                    if not note_of(record.folder).exists():  # from an attempt that was cut short
-                        for inner in record.folder.glob("*/"):  # the note needs room on the disk
-                            shutil.rmtree(inner, ignore_errors=True)
-                        spending_of(record.folder).write(note_of(record.folder))
+                    spending.leave_note(record.folder)
                     shutil.rmtree(record.folder)
-                with writing(self._database) as write:
-                    forget(write, record.id)
+                with database.writing(self._database) as write:
+                    spending.forget(write, record.id)
         except OSError as error:
             raise SandboxError(f"Cannot remove {record.folder}: {error.strerror}.") from None
 
     def sweep(self) -> int:
         """Delete the stored files that no run needs. Returns the bytes freed."""
-        require_writable(self._database)
-        self._folders.mkdir(mode=0o700, exist_ok=True)
-        with locked(self._folders, fcntl.LOCK_EX), transaction(self._database) as connection:
-            ours = set(connection.scalars(sa.select(runs.c.id).where(is_ours(self._database))))
-            gone = sorted(ours.difference(os.listdir(self._folders)))
+        database.require_writable(self._database)
+        with locked(self._folders, fcntl.LOCK_EX), database.transaction(self._database) as reading:
+            ours = reading.scalars(sa.select(runs.c.id).where(database.is_ours(self._database)))
+            gone = sorted(set(ours).difference(os.listdir(self._folders)))
         if gone:
             raise SandboxError(
                 f"No stored files were removed: the folder of run {gone[0]} is gone, and may need "
@@ -265,49 +208,33 @@ class RunStore:
             )
         return sweep(self._folders)
 
-    @contextmanager
-    def _no_rebuild(self) -> Iterator[None]:
-        self._folders.mkdir(mode=0o700, exist_ok=True)
-        with locked(self._folders, fcntl.LOCK_SH):
-            yield
-
     def _newest_here(self, *conditions: sa.ColumnElement[bool]) -> RunRecord | None:
-        """One whose folder is gone still counts, or an older run would pass for it."""
-        query = sa.select(runs.c.id, is_ours(self._database)).where(*conditions)
-        query = query.order_by(runs.c.started_at.desc())
-        with transaction(self._database) as connection, connection.execute(query) as rows:
-            newest = next((run for run, ours in rows if self._is_here(run, ours)), None)
-        return next(iter(self._select(runs.c.id == newest, limit=1)), None)
+        newest = database.runs_here(self._database, sa.select(runs.c.id).where(*conditions), 1)
+        return next(iter(self._select(runs.c.id.in_(run.id for run in newest), limit=1)), None)
 
     def _select(self, *conditions: sa.ColumnElement[bool], limit: int | None) -> list[RunRecord]:
         self._mark_crashed()
-        query = sa.select(runs, is_ours(self._database).label("ours")).where(*conditions)
+        query = sa.select(runs, database.is_ours(self._database)).where(*conditions)
         query = query.order_by(runs.c.started_at.desc()).limit(limit)
-        with transaction(self._database) as connection:
-            return [self._record(dict(row)) for row in connection.execute(query).mappings()]
+        with database.transaction(self._database) as connection:
+            return [self._record(**row) for row in connection.execute(query).mappings()]
 
     def _mark_crashed(self) -> None:
         running = runs.c.status == Status.RUNNING.value
-        query = sa.select(runs.c.id, is_ours(self._database)).where(running)
-        with transaction(self._database) as connection:
-            for run_id, ours in connection.execute(query).all():
-                if self._is_here(run_id, ours) and not has_writer(self._folders / run_id):
-                    # Still "running", or it ended honestly between the query and the probe.
-                    crashed = runs.update().where(runs.c.id == run_id, running)
+        for run in database.runs_here(self._database, sa.select(runs.c.id).where(running)):
+            if not has_writer(self._folders / run.id):
+                # Still "running", or it ended honestly between the query and the probe.
+                crashed = runs.update().where(runs.c.id == run.id, running)
+                with database.transaction(self._database) as connection:
                     connection.execute(crashed, {"status": Status.CRASHED.value})
 
-    def _is_here(self, run_id: str, ours: bool | None) -> bool:
-        return ours or (self._folders / run_id).is_dir()
-
-    def _record(self, row: dict[str, Any]) -> RunRecord:
+    def _record(self, **row: Any) -> RunRecord:
         principal = Principal(
             user=row.pop("user_name"), tenant=row.pop("tenant"), attributes=row.pop("attributes")
         )
-        status, row["ours"] = Status(row.pop("status")), bool(row["ours"])
         del row["home"]
-        return RunRecord(
-            **row, status=status, principal=principal, folder=self._folders / row["id"]
-        )
+        row |= {"status": Status(row["status"]), "ours": bool(row["ours"])}
+        return RunRecord(**row, principal=principal, folder=self._folders / row["id"])
 
     def list(
         self,
@@ -319,21 +246,6 @@ class RunStore:
     ) -> list[RunRecord]:
         """Runs, newest first."""
         return self._select(*_equal(user_name=user, tenant=tenant, status=status), limit=limit)
-
-
-def spending_of(folder: Path) -> Spending:
-    try:
-        verified = soundness.examine(folder).state != "tampered"
-    except OrchestratorError:  # there is no key to try
-        verified = False
-    return Spending.of(read_events(folder), verified=verified)
-
-
-def forget(write: Write, run_id: str) -> None:
-    """Delete the row of a run whose spending the ledger has counted."""
-    write.runs -= write.connection.execute(runs.delete().filter_by(id=run_id)).rowcount
-    write.connection.execute(sessions.delete().filter_by(run_id=run_id))
-    post(write.connection, [removal_of(run_id)])
 
 
 def _equal(**wanted: str | None) -> list[sa.ColumnElement[bool]]:

@@ -53,7 +53,7 @@ runs = sa.Table(
     sa.Column("error", JsonText),
     sa.Column("result", JsonText),
     sa.Column("cost_usd", sa.Double),
-    sa.Column("changed_files", JsonText, nullable=False),
+    sa.Column("changed_files", JsonText, nullable=False, default=()),
     sa.Column("patch_sha256", sa.String(64)),
     sa.Column("audit_hash", sa.String(64)),
     sa.Column("home", sa.String(32)),
@@ -64,12 +64,12 @@ homes = sa.Table(
     "run_homes",
     metadata,
     sa.Column("id", sa.String(32), primary_key=True),
-    sa.Column("writes", sa.BigInteger, nullable=False),
-    sa.Column("runs", sa.BigInteger, nullable=False),
-    sa.Column("spent", sa.BigInteger, nullable=False),
+    sa.Column("writes", sa.BigInteger, nullable=False, default=0),
+    sa.Column("runs", sa.BigInteger, nullable=False, default=0),
+    sa.Column("spent", sa.BigInteger, nullable=False, default=0),
 )
 
-# Every session that a run has held: one for each client, fork and /clear.
+# Every session that a run has had: one for each client, fork and /clear.
 sessions = sa.Table(
     "run_sessions",
     metadata,

@@ -1,4 +1,4 @@
-"""Which of one principal's runs on this host hold which conversations."""
+"""Which of one principal's runs on this host have which conversations."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,7 +9,7 @@ from orchestrator.config.paths import runs_folder
 from orchestrator.config.records import RecordsSettings
 from orchestrator.errors import SandboxError
 from orchestrator.principal import Principal
-from orchestrator.records.database import is_ours, open_database, transaction, writing
+from orchestrator.records.database import open_database, runs_here, writing
 from orchestrator.records.schema import runs, sessions
 
 
@@ -38,31 +38,21 @@ class SessionIndex:
     def copies(self, session_id: str | None = None) -> list[Held]:
         """Of one conversation or of all, from the newest run to the oldest. Some may be gone."""
         query = (
-            sa.select(sessions.c.session_id, runs.c.id, runs.c.workspace, is_ours(self._database))
+            sa.select(sessions.c.session_id, runs.c.id, runs.c.workspace)
             .join(runs, runs.c.id == sessions.c.run_id)
             .where(runs.c.user_name == self._principal.user)
             .where(runs.c.tenant == self._principal.tenant)
             .where(sa.true() if session_id is None else sessions.c.session_id == session_id)
-            .order_by(runs.c.started_at.desc())
         )
-        folders = runs_folder()
-        with transaction(self._database) as connection:
-            rows = connection.execute(query).all()
-        return [
-            Held(session, folders / run, workspace or "")
-            for session, run, workspace, ours in rows
-            if ours or (folders / run).is_dir()
-        ]
+        folders, rows = runs_folder(), runs_here(self._database, query)
+        return [Held(row.session_id, folders / row.id, row.workspace or "") for row in rows]
 
     def add(self, run_id: str, session_id: str) -> None:
         with writing(self._database) as write:
-            write.connection.execute(
-                sessions.insert(), {"run_id": run_id, "session_id": session_id}
-            )
+            write.add_session(run_id, session_id)
 
     def remove(self, run_id: str, session_id: str) -> None:
         newest = runs.update().filter_by(id=run_id, session_id=session_id)
         with writing(self._database) as write:
-            connection = write.connection
-            connection.execute(sessions.delete().filter_by(run_id=run_id, session_id=session_id))
-            connection.execute(newest, {"session_id": None})
+            write.delete_session(run_id, session_id)
+            write.connection.execute(newest, {"session_id": None})

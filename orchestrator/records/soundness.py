@@ -4,20 +4,23 @@ import hashlib
 import json
 import logging
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from orchestrator.config.paths import runs_folder
 from orchestrator.errors import OrchestratorError, SandboxError, Status
-from orchestrator.records import chain
+from orchestrator.guard.trail import HEAD_FILE, TRAIL_FILE
 from orchestrator.records.audit import has_writer
 from orchestrator.records.keys import known_keys, was_used
-from orchestrator.records.verify import Finding, read_events, signed_head, verify
+from orchestrator.records.verify import has_trail, read_events, signed_head, verify
 from orchestrator.store.saves import Save
-from orchestrator.workspace.changes import Changes
 
 log = logging.getLogger(__name__)
+
+HashPatch = Callable[[Save], str]
+"""Gives the SHA-256 of a save's patch, which is all that the first release's trails sealed."""
 
 
 class Unverified(SandboxError):
@@ -39,16 +42,12 @@ def fingerprint(save: Save) -> str:
     return hashlib.sha256(text.encode()).hexdigest()
 
 
-def examine(folder: Path, last_hash: str | None = None) -> Finding:
-    """Verify the trail of one of this host's runs."""
-    return verify(folder, *known_keys(), run=folder.name, last_hash=last_hash)
-
-
 def require_trail(folder: Path, last_hash: str | None = None) -> None:
     # A copy of a run's folder may have any name.
-    found = examine(folder, last_hash) if _is_ours(folder) else verify(folder, *known_keys())
-    if found.state == "tampered":
-        raise Unverified(folder.name, f"Its audit trail does not verify: {found.detail}")
+    run, last_hash = (folder.name, last_hash) if _is_ours(folder) else (None, None)
+    verdict, _ = verify(folder, run=run, last_hash=last_hash)
+    if not verdict.allowed:
+        raise Unverified(folder.name, f"Its audit trail does not verify: {verdict.reason}")
 
 
 def doubt_about(folder: Path, last_hash: str | None = None) -> str | None:
@@ -69,7 +68,12 @@ def doubt_about(folder: Path, last_hash: str | None = None) -> str | None:
 
 
 def checked_save(
-    folder: Path, *, listed: bool = False, last_hash: str | None = None, unverified: bool = False
+    folder: Path,
+    hash_patch: HashPatch,
+    *,
+    listed: bool = False,
+    last_hash: str | None = None,
+    unverified: bool = False,
 ) -> Save:
     """A run's last save, empty only if it never saved. `unverified` excuses no missing one.
 
@@ -77,8 +81,7 @@ def checked_save(
     """
     if not folder.is_dir():
         raise SandboxError(f"There is no run folder {folder}. Restore it, or check the path.")
-    has_trail = any((folder / name).exists() for name in (chain.TRAIL_FILE, chain.HEAD_FILE))
-    checked = not unverified and (listed or has_trail or (_is_ours(folder) and was_used()))
+    checked = not unverified and (listed or has_trail(folder) or (_is_ours(folder) and was_used()))
     if doubt := checked and doubt_about(folder, last_hash):
         log.warning("The audit trail of run %s is not verified: %s.", folder.name, doubt)
     # The trail is read first: a run that is going on saves, and only then says so.
@@ -94,7 +97,7 @@ def checked_save(
             f"The record of run {folder.name}'s changes, {folder / 'workspace/save.json'}, is "
             f"missing. Restore it, or remove the run with `orchestrator rm {folder.name}`."
         )
-    if save and ended and not unverified and not _is_sealed(save, ended):
+    if save and ended and not unverified and not _is_sealed(save, ended, hash_patch):
         raise Unverified(folder.name, "Its saved changes are not those that its trail sealed.")
     return save or Save(folder)
 
@@ -105,8 +108,8 @@ def _is_ours(folder: Path) -> bool:
 
 def _predates_boot(folder: Path) -> bool:
     with suppress(FileNotFoundError):
-        files = (folder / name for name in (chain.TRAIL_FILE, chain.HEAD_FILE))
-        return max(file.stat().st_mtime for file in files) < time.time() - time.monotonic()
+        changed = max((folder / name).stat().st_mtime for name in (TRAIL_FILE, HEAD_FILE))
+        return changed < time.time() - time.monotonic()
     return False
 
 
@@ -119,7 +122,7 @@ def _shows_a_save(folder: Path, ended: dict[str, Any] | None, *, by_files: bool)
     return bool(ended.get("save_sha256") or ended.get("changed_files") or (begun and done))
 
 
-def _is_sealed(save: Save, ended: dict[str, Any]) -> bool:
+def _is_sealed(save: Save, ended: dict[str, Any], hash_patch: HashPatch) -> bool:
     if "save_sha256" in ended:
         return bool(ended["save_sha256"] == fingerprint(save))
-    return ended.get("patch_sha256") in (None, Changes(save).sha256)
+    return ended.get("patch_sha256") in (None, hash_patch(save))

@@ -1,15 +1,20 @@
-"""What one run has cost, read from its trail, or from the note that `rm` leaves in its place."""
+"""What one run has cost, told by its trail or, once it is removed, by a note left in its place."""
 
+import shutil
 from collections.abc import Iterable
+from contextlib import suppress
 from datetime import UTC, date, datetime, time
 from pathlib import Path
 from typing import Literal, Self
 
 from pydantic import BaseModel, NonNegativeInt
 
+from orchestrator.errors import OrchestratorError
 from orchestrator.principal import Principal
-from orchestrator.records.audit import Event
-from orchestrator.records.caps import MICRO, Account, accounts_of
+from orchestrator.records.caps import MICRO, Account, accounts_of, removal_of
+from orchestrator.records.database import Write
+from orchestrator.records.ledger import post
+from orchestrator.records.verify import read_events, verify
 from orchestrator.records.witness import REMOVED
 from orchestrator.store.store import replace_durably
 
@@ -31,11 +36,14 @@ class Spending(BaseModel):
     verified: bool
 
     @classmethod
-    def of(cls, events: Iterable[Event], *, verified: bool) -> Self:
+    def from_trail(cls, folder: Path) -> Self:
         """A trail that does not verify gives what can be read of it."""
+        verified = False
+        with suppress(OrchestratorError):  # there may be no key to try
+            verified = verify(folder, run=folder.name)[0].allowed
         self, names_group = cls(verified=verified), False
         waiting: dict[int, tuple[date, int]] = {}
-        for event in events:
+        for event in read_events(folder):
             kind, data = event["kind"], event["data"]
             try:
                 day = datetime.fromisoformat(event["time"]).date()
@@ -57,6 +65,13 @@ class Spending(BaseModel):
         self.unanswered = len(waiting)
         return self
 
+    @classmethod
+    def from_note(cls, note: Path) -> Self:
+        try:
+            return cls.model_validate_json(note.read_bytes())
+        except ValueError:
+            return cls(verified=False)
+
     def beyond(self, run_id: str, counted: int) -> Iterable[tuple[list[Account], int]]:
         """The charges that are left once the earliest, up to `counted`, are taken off."""
         for day, cost in sorted(self.days.items()):
@@ -65,23 +80,27 @@ class Spending(BaseModel):
                 yield accounts_of(run_id, self.user, self.tenant, self.group, when), cost - counted
             counted = max(counted - cost, 0)
 
-    def write(self, note: Path) -> None:
-        note.parent.mkdir(mode=0o700, exist_ok=True)
-        replace_durably(note, self.model_dump_json().encode())
-
-    @classmethod
-    def read(cls, note: Path) -> Self:
-        try:
-            return cls.model_validate_json(note.read_bytes())
-        except ValueError:
-            return cls(verified=False)
-
     def _add(self, day: date, cost: int) -> None:
         self.days[day] = self.days.get(day, 0) + cost
 
 
 def note_of(run_folder: Path) -> Path:
     return run_folder.parents[1] / REMOVED / f"{run_folder.name}.json"
+
+
+def leave_note(run_folder: Path) -> None:
+    """One that is there already is from a removal that was cut short, and knows more."""
+    if not (note := note_of(run_folder)).exists():
+        for inner in run_folder.glob("*/"):  # the note needs room on the disk
+            shutil.rmtree(inner, ignore_errors=True)
+        note.parent.mkdir(mode=0o700, exist_ok=True)
+        replace_durably(note, Spending.from_trail(run_folder).model_dump_json().encode())
+
+
+def forget(write: Write, run_id: str) -> None:
+    """Delete the row of a run whose spending the ledger has counted."""
+    write.delete_run(run_id)
+    post(write.connection, [removal_of(run_id)])
 
 
 def _micro(usd: float | None) -> int:

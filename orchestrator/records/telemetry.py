@@ -13,6 +13,7 @@ from orchestrator.records.audit import Event
 
 # Event fields, and the attributes that they become: a semantic convention's name if there is one.
 _VERDICT = {"decision": "orchestrator.decision", "reason": "orchestrator.reason"}
+_WHO = {"run": "orchestrator.run", "user": "user.id", "tenant": "orchestrator.tenant"}
 _ATTRIBUTES = {
     "sandbox.ready": {
         "backend": "orchestrator.backend",
@@ -44,7 +45,6 @@ _ATTRIBUTES = {
     },
     "run.ended": {"status": "orchestrator.status", "cost_usd": "orchestrator.cost_usd"},
 }
-_PROVIDER = {"gen_ai.provider.name": "anthropic"}
 # Anthropic's input_tokens leaves out what was cached, and the convention's does not.
 _INPUT = ("input_tokens", "cache_read_input_tokens", "cache_creation_input_tokens")
 
@@ -67,15 +67,10 @@ class _Spans:
         kind, data = event["kind"], event["data"]
         attributes = _named(_ATTRIBUTES.get(kind, {}), data | _usage(data.get("usage") or {}))
         if kind == "model.request":
-            attributes |= _PROVIDER
+            attributes["gen_ai.provider.name"] = "anthropic"
         match kind:
             case "run.started":  # a child of whatever span the program has open
-                who = {
-                    "run": "orchestrator.run",
-                    "user": "user.id",
-                    "tenant": "orchestrator.tenant",
-                }
-                attributes = _named(who, event | event["principal"])
+                attributes = _named(_WHO, event | event["principal"])
                 self._run = self._tracer.start_span("orchestrator.run", attributes=attributes)
             case "sandbox.ready":
                 self._run.set_attributes(attributes)

@@ -19,28 +19,28 @@ from pathlib import Path
 
 import sqlalchemy as sa
 
-from orchestrator.errors import ConfigError, SandboxError
+from orchestrator.config.paths import home
+from orchestrator.config.records import RecordsSettings
+from orchestrator.errors import ConfigError
 from orchestrator.records.audit import has_writer
+from orchestrator.records.connecting import DATABASE_FILE, Lost, database_url, name_of
 from orchestrator.records.ledger_schema import accounts
 from orchestrator.records.schema import homes, runs
 from orchestrator.records.verify import read_events
 from orchestrator.store.store import replace_durably
 
 VERSION = 1
-DATABASE_FILE, REMOVED = "records.db", "removed"
-NOBODY = ""  # the row for what was there before writes were counted, and for abandoned holds
-REBUILD = "Restore it, or run `orchestrator rebuild`."
+REMOVED = "removed"  # the folder for the notes that `rm` leaves
+NOBODY = ""  # the row for what was there before writes were counted, and for abandoned requests
 
 _BYTES = 256  # always the same, so that one write replaces the file whole
 _TOTAL = sa.select(sa.func.sum(homes.c.spent))
-_COUNT = sa.text(
-    "UPDATE run_homes SET writes = writes + 1, runs = runs + :runs, spent = spent + :spent "
-    "WHERE id = :home RETURNING writes"
+_COUNT = (
+    homes.update()
+    .where(homes.c.id == sa.bindparam("home"))
+    .values({name: homes.c[name] + sa.bindparam(name) for name in ("writes", "runs", "spent")})
+    .returning(homes.c.writes)
 )
-
-
-class Lost(SandboxError):
-    """The database is damaged, or holds less than it did."""
 
 
 @dataclass(frozen=True)
@@ -54,14 +54,15 @@ class Seen:
 
 
 class Witness:
-    def __init__(self, home: Path, url: sa.URL, name: str) -> None:
-        self.home, self.name = home, name
-        self.private = url.database == str(home / DATABASE_FILE)
+    def __init__(self, settings: RecordsSettings) -> None:
+        self.home, self.url = home(), database_url(settings)
+        self.name = name_of(self.url)
+        self.private = self.url.database == str(self.home / DATABASE_FILE)
         """The database is the state folder's own, and moves with it."""
-        place = url.difference_update_query(["password"])
+        place = self.url.difference_update_query(["password"])
         where = repr([place.host, place.port, place.database, sorted(place.query.items())])
         file = "default" if self.private else hashlib.sha256(where.encode()).hexdigest()[:16]
-        self._file = home / "witness" / f"{file}.json"
+        self._file = self.home / "witness" / f"{file}.json"
 
     def read(self) -> Seen | None:
         try:
@@ -82,16 +83,23 @@ class Witness:
         self._file.parent.mkdir(mode=0o700, exist_ok=True)
         replace_durably(self._file, _encode(seen))
 
-    def holder(self, name: str) -> str:
+    def owner(self, name: str) -> str:
         """For a run's row. A copy of the state folder has its `name`, but not its later runs."""
         place = f"{socket.gethostname()} {self.home.stat().st_ino}"
         return name + hashlib.sha256(os.fsencode(place)).hexdigest()[:16]
 
-    def holds(self, name: str | None) -> sa.ColumnElement[bool]:
+    def owns(self, seen: Seen | None) -> sa.Label[bool]:
         """True of the runs whose folders belong here, whether or not they are there."""
         if self.private:
-            return runs.c.home.is_(None) | runs.c.home.startswith(name or "")
-        return runs.c.home == self.holder(name) if name else sa.false()
+            mine = runs.c.home.startswith(seen.home if seen else "")
+            return (runs.c.home.is_(None) | mine).label("ours")
+        return (runs.c.home == self.owner(seen.home) if seen else sa.false()).label("ours")
+
+    def run_folders(self) -> list[Path]:
+        return sorted((self.home / "runs").glob("[0-9a-f]" * 16))
+
+    def notes_of_rm(self) -> list[Path]:
+        return sorted((self.home / REMOVED).glob("*.json"))
 
     def check(self, engine: sa.Engine, seen: Seen | None) -> None:
         """Raise Lost unless the database has all that was `seen` before it was opened."""
@@ -99,10 +107,10 @@ class Witness:
         with engine.connect() as connection:
             if seen is None:
                 self._check_folders(connection)
-                return
-            writes = connection.scalar(sa.select(homes.c.writes).filter_by(id=seen.home))
-        if writes is None or writes < seen.writes:
-            raise self.lost()
+            elif not connection.scalar(
+                sa.select(homes.c.writes >= seen.writes).where(homes.c.id == seen.home)
+            ):
+                raise self.lost()
 
     def require_rebuilt(self, seen: Seen | None) -> None:
         if seen and seen.rebuilding:
@@ -133,19 +141,19 @@ class Witness:
             self.check(engine, None)
             with engine.begin() as connection:
                 seen = Seen(secrets.token_hex(8), 0, total(connection))
-                connection.execute(homes.insert().values(id=seen.home, writes=0, runs=0, spent=0))
+                connection.execute(homes.insert().values(id=seen.home))
             self.replace(seen)
             return seen
 
     def lost(self, how: str = "has lost runs or spending that it once held") -> Lost:
-        return Lost(f"The database {self.name} {how}, so spend caps cannot be kept. {REBUILD}")
+        return Lost(f"The database {self.name} {how}, so spend caps cannot be kept. {Lost.MEND}")
 
     def _check_folders(self, connection: sa.Connection) -> None:
         """With no memory of it, the run folders must be its own unless another is known."""
         others = set(self._file.parent.glob("*.json")) - {self._file}
         if others or (not self.private and (self.home / DATABASE_FILE).exists()):
             return
-        folders = run_folders(self.home)  # first: a run's row is written after its folder
+        folders = self.run_folders()  # first: a run's row is written after its folder
         known = set(connection.scalars(sa.select(runs.c.id)))
         # Earlier releases noted no database, so one that came with runs may be one of several.
         inherited = connection.scalar(sa.select(homes.c.runs).filter_by(id=NOBODY))
@@ -155,7 +163,7 @@ class Witness:
             if not inherited or "group" in next(read_events(folder), {}).get("data", {}):
                 raise self.lost(f"does not know run {folder.name}, whose folder is here")
         unused = connection.scalar(sa.select(sa.func.count()).select_from(homes)) == 1
-        if unused and any((self.home / REMOVED).glob("*.json")):
+        if unused and self.notes_of_rm():
             raise self.lost()
 
     def _parse(self, data: bytes) -> Seen:
@@ -166,21 +174,21 @@ class Witness:
             return Seen(**fields)
         except (ValueError, TypeError, LookupError, AttributeError):
             raise Lost(
-                f"{self._file} is damaged, so the database cannot be checked. {REBUILD}"
+                f"{self._file} is damaged, so the database cannot be checked. {Lost.MEND}"
             ) from None
 
 
 def count(connection: sa.Connection, home: str, runs: int = 0, spent: int = 0) -> int:
     """Count a write, and return its number: 0 if the database does not know `home`."""
-    return connection.scalar(_COUNT, {"home": home, "runs": runs, "spent": spent}) or 0
+    return connection.scalar(_COUNT, {"home": home, "writes": 1, "runs": runs, "spent": spent}) or 0
 
 
 def total(connection: sa.Connection) -> int:
     return int(connection.scalar(_TOTAL) or 0)
 
 
-def run_folders(home: Path) -> list[Path]:
-    return sorted((home / "runs").glob("[0-9a-f]" * 16))
+def is_writable(path: Path) -> bool:
+    return os.access(path, os.W_OK, effective_ids=True)
 
 
 def got_going(folder: Path) -> bool:
@@ -190,6 +198,7 @@ def got_going(folder: Path) -> bool:
 
 @contextmanager
 def locked(folder: Path, kind: int) -> Iterator[None]:
+    folder.mkdir(mode=0o700, exist_ok=True)
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         fcntl.flock(descriptor, kind)

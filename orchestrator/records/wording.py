@@ -5,13 +5,23 @@ A trail that is shown may have been edited, so nothing here counts on a field's 
 
 import json
 import shlex
+from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
 
-from orchestrator.records.audit import Event
+from orchestrator.guard.trail import Event
 
 # The argument that says most about a built-in tool's call.
 _MAIN_ARGUMENTS = ("command", "file_path", "notebook_path", "pattern", "url", "description")
+# For each kind of event, its title and its detail, with the event's fields in braces.
+_WORDS = {
+    "run.started": ("Run started", "{workspace}"),
+    "sandbox.ready": ("Sandbox ready", "{backend}, {runtime}"),
+    "workspace.saved": ("First checkpoint", ""),
+    "checkpoint.last": ("Last checkpoint", "{calls_saved} of {calls_made} calls"),
+    "agent.prompt": ("Prompt", "{prompt}"),
+    "agent.result": ("Agent finished", "{subtype}"),
+}
 
 
 @dataclass(frozen=True)
@@ -29,21 +39,12 @@ def summarise(event: Event) -> Summary:
         return str(data.get(name, ""))
 
     match event["kind"]:
-        case "run.started":
-            title, detail = "Run started", text("workspace")
-        case "sandbox.ready":
-            title, detail = "Sandbox ready", f"{text('backend')}, {text('runtime')}"
+        case kind if kind in _WORDS:
+            title, detail = (each.format_map(defaultdict(str, data)) for each in _WORDS[kind])
         case "workspace.loaded":
             title, detail = "Workspace loaded", count(data.get("files"), "file")
             if data.get("withheld"):
                 detail += f", {count(data['withheld'], 'path')} withheld"
-        case "workspace.saved":
-            title, detail = "First checkpoint", ""
-        case "checkpoint.last":
-            title, detail = (
-                "Last checkpoint",
-                f"{text('calls_saved')} of {text('calls_made')} calls",
-            )
         case "conversation.rewound":
             title, detail = "Conversation rewound", count(data.get("calls_lost"), "call") + " lost"
         case "tool.verdict":
@@ -59,16 +60,12 @@ def summarise(event: Event) -> Summary:
         case "network.request":
             title = text("method")
             detail = f"{text('host')}:{text('port')}{text('path')}" if "host" in data else ""
-        case "agent.prompt":
-            title, detail = "Prompt", text("prompt")
         case "command.started" | "command":
             argv = data.get("argv")
             title = "Command" if "exit_code" in data else "Command started"
             detail = shlex.join(map(str, argv)) if isinstance(argv, list) else text("argv")
             if "exit_code" in data:
                 detail += f"  (exit {text('exit_code')})"
-        case "agent.result":
-            title, detail = "Agent finished", text("subtype")
         case "run.ended":
             title, detail = "Run ended", ": ".join(filter(None, [text("status"), text("error")]))
         case other:

@@ -1,1 +1,1 @@
-"""Reports: one HTML page for a run, or for a batch, that runs nothing and loads nothing."""
+"""A run or a batch as it is shown: in a few lines, or as a page that runs and loads nothing."""

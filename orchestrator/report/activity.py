@@ -5,12 +5,11 @@ harmless events cannot push one off the page.
 """
 
 from collections import Counter
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any
 
-from orchestrator.records.audit import Event
+from orchestrator.guard.trail import Event
 from orchestrator.records.wording import Summary, summarise
 
 MAX_STEPS = 1000  # and as many refusals again
@@ -22,8 +21,8 @@ _MAX_VERDICTS = 4  # for one call: the policy's, a hook's, a person's, and the g
 
 
 @dataclass
-class Step:
-    """A row of the timeline: one event, or the verdicts on one tool call."""
+class TimelineRow:
+    """One event, or the verdicts on one tool call."""
 
     seconds: float
     kind: str
@@ -37,7 +36,7 @@ class Step:
 @dataclass
 class Activity:
     started_at: datetime
-    steps: list[Step] = field(default_factory=list)
+    steps: list[TimelineRow] = field(default_factory=list)
     steps_left_out: int = 0
     requests: Counter[Summary] = field(default_factory=Counter)
     """Network requests, alike ones together."""
@@ -47,7 +46,7 @@ class Activity:
     cost_usd: float = 0
     facts: dict[str, dict[str, Any]] = field(default_factory=dict)
     """The data of the last milestone of each kind."""
-    _calls: dict[str, Step] = field(default_factory=dict)
+    _calls: dict[str, TimelineRow] = field(default_factory=dict)
 
     def add(self, event: Event) -> None:
         kind, data, words = event["kind"], event["data"], summarise(event)
@@ -78,7 +77,7 @@ class Activity:
         data = event["data"]
         if self.steps and _ends(self.steps[-1], event):
             self.steps.pop()
-        step = Step(
+        step = TimelineRow(
             seconds=_seconds(event, self.started_at),
             kind=event["kind"],
             data=data,
@@ -92,20 +91,13 @@ class Activity:
             self._calls[str(data.get("tool_use_id") or id(step))] = step
 
 
-def gather(events: Iterable[Event], started_at: datetime) -> Activity:
-    activity = Activity(started_at)
-    for event in events:
-        activity.add(event)
-    return activity
-
-
-def _continues(step: Step, verdict: dict[str, Any]) -> bool:
+def _continues(step: TimelineRow, verdict: dict[str, Any]) -> bool:
     """The container chooses the ids, so an id alone must not fold one call into another."""
     same = all(step.data.get(key) == verdict.get(key) for key in ("tool", "input"))
     return same and step.words.decision != "deny" and len(step.verdicts) < _MAX_VERDICTS
 
 
-def _ends(step: Step, event: Event) -> bool:
+def _ends(step: TimelineRow, event: Event) -> bool:
     """A command needs one row, unless something happened while it ran."""
     kinds = (step.kind, event["kind"]) == ("command.started", "command")
     return kinds and step.data.get("argv") == event["data"].get("argv")

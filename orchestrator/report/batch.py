@@ -25,20 +25,7 @@ class _Result(BaseModel):
 
 
 def batch_report(file: Path) -> str:
-    results, spent = _read(file)
-    return render(
-        "batch.html",
-        name=file.name,
-        results=sorted(results, key=lambda result: result.status is Status.DONE),
-        statuses=Counter(result.status for result in results),
-        spent=spent,
-    )
-
-
-def _read(file: Path) -> tuple[list[_Result], float]:
-    """Each task's last result, and what all attempts cost."""
-    latest: dict[str, _Result] = {}
-    spent = 0.0
+    """Shows each task's last result, and what all attempts cost."""
     try:
         content = file.read_bytes()
     except OSError as error:
@@ -46,11 +33,15 @@ def _read(file: Path) -> tuple[list[_Result], float]:
             f"Cannot read the results file {file}: {error.strerror}. Check the path."
         ) from None
     batches.recall(file, content)
+    latest: dict[str, _Result] = {}
+    spent = 0.0
     for number, line in enumerate(content.splitlines(keepends=True), 1):
         if result := _parse(line, f"Line {number} of {file}", first=not latest):
             latest[result.id] = result
             spent += result.cost_usd or 0
-    return list(latest.values()), spent
+    results = sorted(latest.values(), key=lambda result: result.status is Status.DONE)
+    statuses = Counter(result.status for result in latest.values())
+    return render("batch.html", name=file.name, results=results, statuses=statuses, spent=spent)
 
 
 def _parse(line: bytes, where: str, *, first: bool) -> _Result | None:

@@ -29,7 +29,7 @@ class Answer(NamedTuple):
 
 
 def command(*arguments):
-    done = CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
+    done = CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False, color=True)
     errors = [line for line in done.stderr.splitlines() if line.startswith("error: ")]
     assert len(errors) <= 1
     return Answer(done.exit_code, done.stdout, "".join(errors))
@@ -44,5 +44,4 @@ def spent():
 
 def close_databases():
     """As if the process had ended."""
-    while database._engines:
-        database._engines.popitem()[1].dispose()
+    database.close_databases(keep=0)

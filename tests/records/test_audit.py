@@ -12,13 +12,12 @@ from orchestrator.config.policy import PolicySettings
 from orchestrator.config.records import RecordsSettings
 from orchestrator.errors import ConfigError, LimitError, SandboxError, Status
 from orchestrator.guard.policy.redaction import Redactor
-from orchestrator.records.keys import own_public_key
 from orchestrator.records.runs import RunStore
 from orchestrator.records.verify import read_events, verify
 
 
 def state(run):
-    return verify(run.folder, own_public_key()).state
+    return verify(run.folder)[0].by
 
 
 def test_an_event_is_in_the_file_and_chained_when_record_returns(run):

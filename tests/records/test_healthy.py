@@ -9,9 +9,8 @@ import sqlalchemy as sa
 
 from orchestrator import Changes, SandboxConfig
 from orchestrator.errors import SandboxError, Status
-from orchestrator.records import runs, witness
+from orchestrator.records import spending
 from orchestrator.records.runs import RunStore
-from orchestrator.records.spending import Spending
 from orchestrator.store.saves import Save
 from tests.records.damage import HARM, close_databases, command, spent
 from tests.records.test_rebuild import a_run, ask, begin, everyone, listed
@@ -59,19 +58,23 @@ def test_a_write_is_on_the_disk_before_it_is_witnessed():
         assert connection.scalar(sa.text("PRAGMA synchronous")) == 2  # FULL
 
 
-def test_a_write_stands_though_the_witness_cannot_note_it(monkeypatch):
+def test_a_write_stands_though_the_witness_cannot_note_it(state_folder, monkeypatch):
     a_run(1)
+    write, noted = os.pwrite, (state_folder / "witness/default.json").read_bytes()
     with monkeypatch.context() as full:
-        full.setattr(witness, "_encode", full_disk)
+        full.setattr(os, "pwrite", lambda *a: (full_disk if b"writes" in a[1] else write)(*a))
         run = a_run(2)
+    assert (state_folder / "witness/default.json").read_bytes() == noted
     assert (command("show", run.id).code, spent()) == (0, everyone(3))
 
 
 def test_rm_frees_a_full_disk_and_still_leaves_its_note(state_folder, monkeypatch):
     ask(run := saved(begin()), 1)
     run.finish(Status.DONE)
-    write, bulk = Spending.write, run.folder / "workspace"
-    monkeypatch.setattr(Spending, "write", lambda *a: (full_disk if bulk.exists() else write)(*a))
+    write, bulk = spending.replace_durably, run.folder / "workspace"
+    monkeypatch.setattr(
+        spending, "replace_durably", lambda *a: (full_disk if bulk.exists() else write)(*a)
+    )
     assert command("rm", run.id).code == 0
     close_databases()
     (state_folder / "records.db").unlink()
@@ -79,8 +82,10 @@ def test_rm_frees_a_full_disk_and_still_leaves_its_note(state_folder, monkeypatc
 
 
 def test_a_run_that_is_being_removed_is_not_damaged(monkeypatch):
-    run, forget, meanwhile = a_run(1), runs.forget, []
-    monkeypatch.setattr(runs, "forget", lambda *a: (meanwhile.append(command("runs")), forget(*a)))
+    run, forget, meanwhile = a_run(1), spending.forget, []
+    monkeypatch.setattr(
+        spending, "forget", lambda *a: (meanwhile.append(command("runs")), forget(*a))
+    )
     RunStore(SandboxConfig.load().records).remove(run.id)
     assert [(each.code, run.id in each.out) for each in meanwhile] == [(0, True)]
 

@@ -10,6 +10,7 @@ from orchestrator.errors import ConfigError, Status
 from orchestrator.report import activity, diff
 from orchestrator.report.batch import batch_report
 from orchestrator.report.run import run_report
+from tests.records.damage import command
 from tests.support.agents import ask, bash
 from tests.support.browser import inspect
 
@@ -116,8 +117,8 @@ def test_a_flood_cannot_push_a_refusal_off_the_page(run, store, monkeypatch):
 
 
 def test_verdicts_share_a_row_only_if_they_are_on_the_same_call(run, store):
-    for command, decision in [("ls", "ask"), ("ls", "allow"), ("rm -r .", "allow")]:
-        call = {"tool": "Bash", "input": {"command": command}, "tool_use_id": "reused"}
+    for line, decision in [("ls", "ask"), ("ls", "allow"), ("rm -r .", "allow")]:
+        call = {"tool": "Bash", "input": {"command": line}, "tool_use_id": "reused"}
         run.trail.record("tool.verdict", **call, decision=decision)
     timeline = text_of(run_report(store.find(run.id)), "timeline")
     assert "Bash ls ask allow" in timeline
@@ -137,7 +138,7 @@ def test_a_long_diff_is_cut_but_counted_in_full():
     assert file.lines[2] == ("added", None, 2, "+y")
 
 
-def test_a_batch_shows_each_tasks_last_result(tmp_path, cli):
+def test_a_batch_shows_each_tasks_last_result(tmp_path):
     file = results_file(
         tmp_path,
         {"id": "a", "status": "sandbox_failed", "result": "first try"},
@@ -146,7 +147,7 @@ def test_a_batch_shows_each_tasks_last_result(tmp_path, cli):
     )
     with file.open("a") as lines:
         lines.write('{"version": 1, "id": "still being wri')
-    assert cli("report", file).stdout == f"{tmp_path / 'tasks.results.html'}\n"
+    assert command("report", file).out == f"{tmp_path / 'tasks.results.html'}\n"
     page = (tmp_path / "tasks.results.html").read_text()
     assert "first try" not in page
     assert page.index("Tests fail.") < page.index("second try")

@@ -1,6 +1,7 @@
 """The same tests on SQLite and on a real PostgreSQL server."""
 
 import json
+import multiprocessing
 import os
 import subprocess
 import sys
@@ -16,19 +17,21 @@ from orchestrator.config.records import RecordsSettings
 from orchestrator.errors import ConfigError, SandboxError, Status
 from orchestrator.principal import Principal
 from orchestrator.records import ledger_schema, runs, schema
-from orchestrator.records.database import VERSION_TABLE, open_database
-from orchestrator.records.keys import own_public_key
+from orchestrator.records.connecting import VERSION_TABLE
+from orchestrator.records.database import open_database
 from orchestrator.records.runs import RunStore
 from orchestrator.records.verify import verify
+from tests.records.damage import close_databases, command
 from tests.support.postgres import postgres_server
 
 HOST_PROGRAM = """
 import sys
 from orchestrator.config import SandboxConfig
-from orchestrator.errors import Status
 from orchestrator.principal import Principal
 from orchestrator.records.runs import RunStore
-settings, user = SandboxConfig.load().records, Principal(user="worker")
+run = RunStore(SandboxConfig.load().records).begin(Principal(user="worker"))
+print("alembic" in sys.modules, flush=True)
+input()
 """
 
 
@@ -50,12 +53,7 @@ def settings(request, monkeypatch):
 @pytest.fixture
 def store(settings):
     yield RunStore(settings)
-    open_database(settings).dispose()
-
-
-def host(program):
-    command = [sys.executable, "-c", HOST_PROGRAM + program]
-    return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+    close_databases()
 
 
 def test_a_run_comes_back_as_it_was_stored(store, ada):
@@ -122,13 +120,13 @@ def test_only_a_run_that_has_ended_can_be_removed(store, run):
 
 
 def test_a_run_whose_process_is_killed_shows_as_crashed(store):
-    program = "run = RunStore(settings).begin(user); print('alembic' in sys.modules, flush=True)"
-    with host(program + "; input()") as process:
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen([sys.executable, "-c", HOST_PROGRAM], **pipes) as process:
         assert process.stdout.readline() == "False\n"  # a migrated database needs no Alembic
         assert store.find("last").status is Status.RUNNING
         process.kill()
     (record,) = store.list(status=Status.CRASHED)
-    assert verify(record.folder, own_public_key()).state == "crashed"
+    assert verify(record.folder)[0].by == "crashed"
 
 
 def test_another_hosts_run_is_listed_but_neither_last_nor_called_crashed(
@@ -149,21 +147,24 @@ def test_another_hosts_run_is_listed_but_neither_last_nor_called_crashed(
         store.find(foreign.id).require_folder()
 
 
-def test_processes_that_start_together_share_one_migration_and_one_key(settings):
-    program = (
-        "print(flush=True); input(); store = RunStore(settings)\n"
-        "for _ in range(10): store.begin(user).finish(Status.DONE); store.list()"
-    )
-    processes = [host(program) for _ in range(4)]
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_processes_that_start_together_share_one_migration_and_one_key(settings, ada):
+    def work():
+        together.wait()
+        store = RunStore(settings)
+        for _ in range(10):
+            store.begin(ada).finish(Status.DONE)
+            store.list()
+
+    forks = multiprocessing.get_context("fork")
+    together, processes = forks.Barrier(4), [forks.Process(target=work) for _ in range(4)]
     for process in processes:
-        process.stdout.readline()
+        process.start()
     for process in processes:
-        print(file=process.stdin, flush=True)
-    for process in processes:
-        process.communicate()
-    assert [process.returncode for process in processes] == [0] * 4
+        process.join()
+    assert [process.exitcode for process in processes] == [0] * 4
     records = RunStore(settings).list(status=Status.DONE)
-    assert [verify(each.folder, own_public_key()).state for each in records] == ["complete"] * 40
+    assert [verify(each.folder)[0].by for each in records] == ["complete"] * 40
 
 
 def test_the_migrations_make_the_tables_that_the_code_uses(store, settings):
@@ -173,11 +174,12 @@ def test_the_migrations_make_the_tables_that_the_code_uses(store, settings):
         assert compare_metadata(context, schema.metadata) == []
 
 
-def test_a_database_from_a_newer_release_is_refused(store, settings, cli):
+def test_a_database_from_a_newer_release_is_refused(store, settings):
     with open_database(settings).begin() as connection:
         connection.execute(sa.text(f"UPDATE {VERSION_TABLE} SET version_num = '9999'"))
-    done = cli("runs")
-    assert (done.returncode, "newer release" in done.stderr) == (2, True)
+    close_databases()
+    done = command("runs")
+    assert (done.code, "newer release" in done.error) == (2, True)
 
 
 def test_no_error_shows_the_password(postgres):
@@ -202,16 +204,16 @@ def test_a_damaged_database_is_a_clear_error(state_folder):
         open_database(RecordsSettings())
 
 
-def test_the_commands_print_agent_text_as_text(ada, cli):
+def test_the_commands_print_agent_text_as_text(ada):
     run = RunStore(RecordsSettings()).begin(ada, prompt="Fix\x1b[2J it")
     call = {"tool": "Bash", "input": {"command": "ls\n\x1b[2J"}, "decision": "deny"}
     run.trail.record("tool.verdict", source="container", **call, reason="Not today.")
     run.finish(Status.DONE, result="ok\nStatus     \x1b[2Jforged", cost_usd=0.5)
-    listing, shown, trail = (cli(*args).stdout for args in (["runs"], ["show"], ["audit", "show"]))
+    listing, shown, trail = (command(*args).out for args in (["runs"], ["show"], ["audit", "show"]))
     assert "\x1b" not in listing + shown + trail
     assert listing.splitlines()[1].split()[3:] == (
         r"done ada (acme) $0.5000 0 Fix\x1b[2J it".split()  # noqa: SIM905
     )
     assert [line for line in shown.splitlines() if line.startswith("Status")] == ["Status     done"]
     assert r"container  tool.verdict  deny      Bash ls\n\x1b[2J  [Not today.]" in trail
-    assert json.loads(cli("show", run.id[:6], "--json").stdout)["prompt"] == "Fix\x1b[2J it"
+    assert json.loads(command("show", run.id[:6], "--json").out)["prompt"] == "Fix\x1b[2J it"

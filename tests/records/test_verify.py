@@ -8,13 +8,15 @@ import pytest
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from orchestrator.errors import ConfigError, Status
-from orchestrator.records.chain import Head, digest
-from orchestrator.records.keys import own_public_key, signing_key
+from orchestrator.guard.trail import Head
+from orchestrator.records.keys import signing_key
 from orchestrator.records.verify import verify
+from tests.guard.test_trail import CHANGES, DAMAGE, rechain
+from tests.records.damage import command
 
 
-def check(run):
-    return verify(run.folder, own_public_key())
+def state(run):
+    return verify(run.folder)[0].by
 
 
 def rewrite(run, change):
@@ -22,57 +24,19 @@ def rewrite(run, change):
     file.write_bytes(b"".join(change(file.read_bytes().splitlines(keepends=True))))
 
 
-def rechain(lines):
-    """What a forger without the key can do: renumber the lines and make every hash fit."""
-    previous = "0" * 64
-    for number, line in enumerate(lines, 1):
-        event = json.loads(line) | {"seq": number, "prev": previous}
-        line = json.dumps(event, separators=(",", ":")).encode() + b"\n"
-        previous = hashlib.sha256(line).hexdigest()
-        yield line
-
-
-CHANGES = {
-    "edited": lambda lines: [lines[0], lines[1].replace(b"deny", b"allow"), *lines[2:]],
-    "last edited": lambda lines: [*lines[:-1], lines[-1].replace(b"ada", b"eve")],
-    "removed": lambda lines: [lines[0], *lines[2:]],
-    "first removed": lambda lines: lines[1:],
-    "reordered": lambda lines: [lines[0], lines[2], lines[1], *lines[3:]],
-    "inserted": lambda lines: [*lines[:2], *lines[1:]],
-    "appended": lambda lines: [*lines, lines[1]],
-    "tail cut": lambda lines: lines[:-1],
-    "emptied": lambda lines: [],
-}
-DAMAGE = {
-    "cut inside a line": lambda lines: [*lines[:-1], lines[-1][:50]],
-    "half a line appended": lambda lines: [*lines, lines[1][:50]],
-    "junk": lambda lines: [lines[0], b"\xff[\n", *lines[2:]],
-    "nested junk": lambda lines: [b"[" * 100_000 + b"\n", *lines[1:]],
-}
-
-
-@pytest.fixture(params=["complete", "crashed"])
-def ended(request, run):
+@pytest.mark.parametrize("ending", ["complete", "crashed"])
+def test_any_change_to_the_file_is_caught(run, ending):
     for number in range(3):
         run.trail.record("tool.verdict", n=number, decision="deny")
-    if request.param == "complete":
+    if ending == "complete":
         run.finish(Status.DONE)
     run.trail.close()
-    rewrite(run, rechain)  # by itself that changes nothing
-    assert check(run).state == request.param
-    return run
-
-
-@pytest.mark.parametrize("change", CHANGES | DAMAGE)
-def test_any_change_is_caught(ended, change):
-    rewrite(ended, (CHANGES | DAMAGE)[change])
-    assert check(ended).state == "tampered"
-
-
-@pytest.mark.parametrize("change", CHANGES)
-def test_a_change_is_caught_though_the_hashes_are_made_to_fit(ended, change):
-    rewrite(ended, lambda lines: rechain(CHANGES[change](lines)))
-    assert check(ended).state == "tampered"
+    honest = (run.folder / "audit.jsonl").read_bytes().splitlines(keepends=True)
+    for name, change in (CHANGES | DAMAGE).items():
+        rewrite(run, lambda _: rechain(honest))  # by itself that changes nothing
+        assert state(run) == ending
+        rewrite(run, change)
+        assert state(run) == "tampered", name
 
 
 @pytest.mark.parametrize("forgery", ["removed", "edited", "signed by another key"])
@@ -81,16 +45,16 @@ def test_a_finished_trail_cannot_be_cut_to_look_crashed(run, forgery):
     rewrite(run, lambda lines: lines[:1])
     file = run.folder / "audit.head"
     wanted = Head(run.id, 1, hashlib.sha256((run.folder / "audit.jsonl").read_bytes()).hexdigest())
-    forged = wanted.sign(Ed25519PrivateKey.generate())
+    forged = wanted.signed(Ed25519PrivateKey.generate().sign)
     if forgery == "edited":
         forged = forged.splitlines(keepends=True)[0] + file.read_bytes().splitlines()[1]
     file.write_bytes(forged)
     if forgery == "removed":
         file.unlink()
-    assert check(run).state == "tampered"
+    assert state(run) == "tampered"
 
-    file.write_bytes(wanted.sign(signing_key()))  # only the key is missing from the forgery
-    assert check(run).state == "crashed"
+    file.write_bytes(wanted.signed(signing_key().sign))  # only the key is missing from the forgery
+    assert state(run) == "crashed"
 
 
 class Death(BaseException):
@@ -116,68 +80,54 @@ def test_a_crash_at_any_point_of_a_write_is_honest(
     with pytest.raises(Death):
         run.trail.record("tool.verdict", decision="deny")
     run.trail.close()
-    assert (check(run).state, check(run).events) == ("crashed", events)
+    assert (state(run), verify(run.folder)[1].events) == ("crashed", events)
 
     rewrite(run, lambda lines: rechain([lines[0], lines[0]]))  # not the announced event
-    assert check(run).state == "tampered"
-
-
-def test_a_forged_event_cannot_pass_for_a_half_written_line(run):
-    run.trail.record("tool.verdict", decision="deny")
-    run.trail.close()
-    file = run.folder / "audit.jsonl"
-    first, announced = file.read_bytes().splitlines(keepends=True)
-    head = Head(run.id, 1, digest(first), pending=digest(announced))
-    (run.folder / "audit.head").write_bytes(head.sign(signing_key()))
-
-    file.write_bytes(first + announced.strip())
-    assert check(run).state == "crashed"
-    file.write_bytes(first + announced.strip().replace(b"deny", b"allow"))
-    assert check(run).state == "tampered"
+    assert state(run) == "tampered"
 
 
 def test_a_trail_can_be_verified_while_it_grows(run):
     writer = threading.Thread(target=lambda: [run.trail.record("x") for _ in range(300)])
     writer.start()
-    states = {check(run).state}
+    states = {state(run)}
     while writer.is_alive():
-        states.add(check(run).state)
+        states.add(state(run))
     assert states == {"running"}
 
 
 def test_a_trail_from_a_newer_release_is_refused_and_not_called_forged(run):
-    (run.folder / "audit.head").write_bytes(Head(run.id, v=2).sign(signing_key()))
+    (run.folder / "audit.head").write_bytes(Head(run.id, v=2).signed(signing_key().sign))
     with pytest.raises(ConfigError, match="newer release"):
-        check(run)
+        state(run)
 
 
-def test_the_store_catches_a_rollback_to_a_head_that_was_copied_earlier(run, tmp_path, cli):
+def test_the_store_catches_a_rollback_to_a_head_that_was_copied_earlier(run, tmp_path):
     shutil.copytree(run.folder, tmp_path / "early")
     run.finish(Status.DONE)
     shutil.copytree(tmp_path / "early", run.folder, dirs_exist_ok=True)
-    assert check(run).state == "crashed"  # the files alone cannot tell
-    done = cli("audit", "verify", run.id)
-    assert (done.returncode, "rolled back" in done.stdout) == (1, True)
+    assert state(run) == "crashed"  # the files alone cannot tell
+    done = command("audit", "verify", run.id)
+    assert (done.code, "rolled back" in done.out) == (1, True)
 
 
 def test_another_runs_trail_cannot_stand_in(run, store, ada):
     other = store.begin(ada)
     other.finish(Status.DONE)
-    assert verify(other.folder, own_public_key(), run=run.id).state == "tampered"
+    assert verify(other.folder, run=run.id)[0].by == "tampered"
 
 
-def test_another_machine_needs_only_the_folder_and_the_public_key(run, tmp_path, cli, monkeypatch):
+def test_another_machine_needs_only_the_folder_and_the_public_key(run, tmp_path, monkeypatch):
     run.finish(Status.DONE)
     copy, key = shutil.copytree(run.folder, tmp_path / "copy"), tmp_path / "host.pem"
-    key.write_text(cli("audit", "key").stdout)
+    key.write_text(command("audit", "key").out)
     assert "PRIVATE" not in key.read_text()
     monkeypatch.setenv("ORCHESTRATOR_HOME", str(tmp_path / "elsewhere"))
 
-    keyless = cli("audit", "verify", copy)
-    assert (keyless.returncode, "--key" in keyless.stderr) == (2, True)
-    intact = cli("audit", "verify", copy, "--key", key, "--json")
-    assert (intact.returncode, json.loads(intact.stdout)["state"]) == (0, "complete")
+    keyless = command("audit", "verify", copy)
+    assert (keyless.code, "--key" in keyless.error) == (2, True)
+    intact = command("audit", "verify", copy, "--key", key, "--json")
+    assert (intact.code, json.loads(intact.out)["state"]) == (0, "complete")
     file = copy / "audit.jsonl"
     file.write_text(file.read_text().replace("Fix the bug", "Fix the bag"))
-    edited = cli("audit", "verify", file, "--key", key)
-    assert (edited.returncode, edited.stdout[:8]) == (1, "TAMPERED")
+    edited = command("audit", "verify", file, "--key", key)
+    assert (edited.code, edited.out[:8]) == (1, "TAMPERED")

@@ -27,9 +27,8 @@ def test_the_database_is_migrated_and_its_trail_verifies(state_folder, ada):
     shutil.copytree(FIXTURE, record.folder)
     assert store.latest(ada, session_id="session-1") == record
     key = read_public_key(FIXTURE / "public.pem")
-    assert (
-        verify(record.folder, key, run=record.id, last_hash=record.audit_hash).state == "complete"
-    )
+    verdict, _ = verify(record.folder, key, run=record.id, last_hash=record.audit_hash)
+    assert verdict.by == "complete"
     kinds = [event["kind"] for event in read_events(record.folder)]
     assert kinds == ["run.started", "tool.verdict", "run.ended"]
 

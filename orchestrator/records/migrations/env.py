@@ -1,4 +1,4 @@
-"""Run by Alembic, inside the locked transaction that `records.database` has opened."""
+"""Run by Alembic, inside the locked transaction that `records.connecting` has opened."""
 
 from alembic import context
 
