@@ -24,7 +24,7 @@ from claude_agent_sdk import ClaudeAgentOptions, ClaudeSDKError
 
 from orchestrator import ConfigError, OrchestratorError, Sandbox, SandboxConfig, Status
 from orchestrator.backends.docker import api
-from orchestrator.records import keys, verify
+from orchestrator.records import verify
 from orchestrator.records.runs import RunStore
 from orchestrator.testing import ModelRequest, ScriptedModel, ToolUse
 
@@ -128,12 +128,12 @@ class Soak:
 
     def check_records(self) -> int:
         """Returns how many trails verified."""
-        key, verified = keys.own_public_key(), 0
+        verified = 0
         for run in RunStore(self.config.records).list():
-            found = verify.verify(run.folder, key, run=run.id, last_hash=run.audit_hash)
-            verified += found.state == "complete"
-            if found.state != "complete" or run.status in (Status.RUNNING, Status.CRASHED):
-                self.problems.append(f"run {run.id} is {run.status}; its trail is {found.state}")
+            found, _ = verify.verify(run.folder, run=run.id, last_hash=run.audit_hash)
+            verified += found.by == "complete"
+            if found.by != "complete" or run.status in (Status.RUNNING, Status.CRASHED):
+                self.problems.append(f"run {run.id} is {run.status}; its trail is {found.by}")
         return verified
 
 

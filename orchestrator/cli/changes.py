@@ -129,10 +129,11 @@ def _load(config: SandboxConfig, run: str, unverified: bool) -> tuple[RunRecord,
     """The run and its changes, once the user has been told what they may not expect of it."""
     from orchestrator.cli import caveats
     from orchestrator.records.runs import RunStore
+    from orchestrator.workspace.changes import changes_of
 
     store = RunStore(config.records)
     record = store.find(run)
-    changes = record.changes(unverified=unverified)
+    changes = changes_of(record, unverified=unverified)
     if unverified:
         output.note("These changes were not checked against the audit trail.", "yellow")
     if run == "last":

@@ -1,20 +1,18 @@
 """Where things live on the host."""
 
-import os
 from pathlib import Path
 
 import platformdirs
 
 from orchestrator.errors import ConfigError
+from orchestrator.state_folder import APP, state_folder
 
-_APP = "orchestrator"
 _PACKAGE = Path(__file__).parents[1]
 
 
 def home() -> Path:
     """The folder for runs and keys, made on first use so that only its owner can enter it."""
-    chosen = os.environ.get("ORCHESTRATOR_HOME")
-    folder = Path(chosen).expanduser().absolute() if chosen else platformdirs.user_state_path(_APP)
+    folder = state_folder()
     try:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     except OSError as error:
@@ -29,7 +27,7 @@ def runs_folder() -> Path:
 
 
 def user_config_file() -> Path:
-    return platformdirs.user_config_path(_APP) / "config.toml"
+    return platformdirs.user_config_path(APP) / "config.toml"
 
 
 def shipped(name: str) -> Path:

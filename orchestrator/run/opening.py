@@ -26,7 +26,9 @@ from orchestrator.run.live import LiveRun, status_of
 from orchestrator.run.notices import Notices
 from orchestrator.run.resuming import not_applied
 from orchestrator.store import saves
+from orchestrator.store.claims import require_content
 from orchestrator.text import some
+from orchestrator.workspace.changes import hash_patch
 from orchestrator.workspace.inbound.source import Source
 
 log = logging.getLogger(__name__)
@@ -62,7 +64,7 @@ class Plan:
         record = await asyncio.to_thread(earlier_run, *asked)
         if record is None or record.workspace != str(self.folder or ""):
             return self
-        save = await asyncio.to_thread(checked_save, record.folder)
+        save = await asyncio.to_thread(checked_save, record.folder, hash_patch)
         # Once applied, they are in the folder, along with whatever the user has done since.
         missing = set(await asyncio.to_thread(not_applied, save, self.folder))
         unapplied = missing - set(save.held) or (missing and missing == set(save.changes))
@@ -129,7 +131,7 @@ def _parent(plan: Plan) -> RunRecord:
     asked, owner = plan.principal or record.principal, record.principal
     if (asked.user, asked.tenant) != (owner.user, owner.tenant):
         raise ConfigError(f"Run {record.id} is not {asked.user}'s, so they cannot resume it.")
-    record.require_resumable()
+    require_content(record.checked_save(hash_patch))
     if record.parent and saves.Save.read(record.folder) is None:
         log.warning("Run %s saved nothing, so this goes on from run %s.", record.id, record.parent)
         return _parent(replace(plan, resume=record.parent, principal=asked))

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from types import MappingProxyType
-from typing import IO, Self
+from typing import IO, TYPE_CHECKING, Self
 
 from orchestrator.errors import ConfigError
 from orchestrator.store import store
@@ -21,6 +21,19 @@ from orchestrator.workspace.delivery.apply import apply_to_folder
 from orchestrator.workspace.delivery.branch import commit_to_branch
 from orchestrator.workspace.delivery.patch import write_patch
 from orchestrator.workspace.outbound.artifacts import artifacts_of, check_copies
+
+if TYPE_CHECKING:
+    from orchestrator.records.runs import RunRecord
+
+
+def hash_patch(save: Save) -> str:
+    return Changes(save).sha256
+
+
+def changes_of(run: "RunRecord", *, unverified: bool = False) -> "Changes":
+    """As `Changes.load`, with the trail checked against the run store too."""
+    save = run.checked_save(hash_patch, unverified=unverified)
+    return Changes(save, stored=True, unverified=unverified)
 
 
 class Changes:
@@ -40,7 +53,7 @@ class Changes:
         """
         from orchestrator.records.soundness import checked_save
 
-        save = checked_save(Path(run_folder).absolute(), unverified=unverified)
+        save = checked_save(Path(run_folder).absolute(), hash_patch, unverified=unverified)
         return cls(save, stored=True, unverified=unverified)
 
     @functools.cached_property
