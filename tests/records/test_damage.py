@@ -12,6 +12,7 @@ import sys
 import time
 from datetime import UTC, datetime
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 
@@ -40,7 +41,6 @@ SCRIPTS = {
     ],
     "Hang-up": [bash("echo half > crashed; sleep 600")],
 }
-ORCHESTRATOR = [sys.executable, "-m", "orchestrator"]
 
 
 @pytest.fixture(scope="module")
@@ -57,10 +57,12 @@ def made(tmp_path_factory):
             "ORCHESTRATOR_HOME": str(home),
             "ORCHESTRATOR_CONFIG": str(top / "settings.toml"),
         }
-        options, runs = {"env": os.environ | variables, "stdin": subprocess.DEVNULL}, {}
+        runs = {}
 
         def do(*arguments):
-            subprocess.run([*ORCHESTRATOR, *map(str, arguments)], check=True, **options)
+            with mock.patch.dict(os.environ, variables):
+                assert command(*arguments).code == 0
+            close_databases()
 
         def newest():
             return next((f.name for f in home.glob("runs/*") if f.name not in runs.values()), "")
@@ -78,8 +80,8 @@ def made(tmp_path_factory):
         do("rm", runs.pop("removed"))
         (project / "out.log").unlink()  # the user has undone this, and that must stand
         (project / "other").write_text("so that the next run has a baseline of its own\n")
-        crash = [*ORCHESTRATOR, "run", "Hang-up", "--workspace", project]
-        with subprocess.Popen(crash, **options) as host:
+        crash = [sys.executable, "-m", "orchestrator", "run", "Hang-up", "--workspace", project]
+        with subprocess.Popen(crash, env=os.environ | variables, stdin=subprocess.DEVNULL) as host:
             try:
                 while not ((save := Save.read(home / "runs" / newest())) and save.changes):
                     assert host.poll() is None
@@ -89,7 +91,7 @@ def made(tmp_path_factory):
         runs["crashed"] = newest()
         intact = shutil.copytree(top, top.with_name("intact"))
         places = {"top": top, "home": home, "intact": intact, "tasks": tasks}
-        yield SimpleNamespace(**places, runs=runs, variables=variables, expected={})
+        yield SimpleNamespace(**places, runs=runs, variables=variables, expected={}, money=None)
 
 
 @pytest.fixture
@@ -101,8 +103,9 @@ def state(made, monkeypatch):
     for name, value in made.variables.items():
         monkeypatch.setenv(name, value)
     restore(made)
-    made.money = spent()
-    restore(made)
+    if made.money is None:
+        made.money = spent()
+        restore(made)
     yield made
     close_databases()
 

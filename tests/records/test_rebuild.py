@@ -1,9 +1,7 @@
 """A database that has lost something shuts the caps, and `rebuild` opens them on the true sums."""
 
 import json
-import os
 import shutil
-import signal
 import sys
 from datetime import UTC, datetime
 from itertools import count
@@ -270,34 +268,34 @@ def test_each_host_of_a_shared_database_brings_back_its_own_part(postgres, tmp_p
     assert (command("rebuild").code, len(listed()), spent()) == (0, 3, everyone(7))
 
 
-@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 def test_a_rebuild_may_be_killed_on_its_way(sqlite, state_folder, tmp_path):
+    """A kill leaves the files as they are. So they are copied at each line that has changed one."""
     runs = {a_run(1).id: "done", a_run(2).id: "done"}
     sqlite.put_back(damaged := sqlite.copy()[:5000])
-    before = shutil.copytree(state_folder, tmp_path / "before")
+    left = {}
 
-    def dies_at(step):
-        def trace(frame, event, _):
-            if event == "line" and next(steps) == step:
-                os.kill(os.getpid(), signal.SIGKILL)
-            return trace if frame.f_code.co_filename == rebuild.__file__ else None
+    def trace(frame, event, _):
+        if event == "line":
+            files = [*state_folder.glob("records.db*"), *state_folder.glob("witness/*")]
+            moment = (*map(Path.read_bytes, sorted(files)), *state_folder.glob("damaged/**/*"))
+            if moment not in left:
+                left[moment] = shutil.copytree(state_folder, tmp_path / str(len(left)))
+        return trace if frame.f_code.co_filename == rebuild.__file__ else None
 
-        if not (child := os.fork()):
-            steps = count()
-            sys.settrace(trace)
-            os._exit(command("rebuild").code)
-        return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == -signal.SIGKILL
-
-    for step in count(0, 11):
+    usual = sys.gettrace()
+    sys.settrace(trace)
+    try:
+        assert command("rebuild").code == 0
+    finally:
+        sys.settrace(usual)
+    assert len(left) > 8
+    for copy in left.values():
         close_databases()
         shutil.rmtree(state_folder)
-        shutil.copytree(before, state_folder)
-        if not dies_at(step):
-            break
+        copy.rename(state_folder)
         assert command("spend").says_what_to_do or spent() == everyone(3)
         assert (command("rebuild").code, listed(), spent()) == (0, runs, everyone(3))
         assert damaged in [f.read_bytes() for f in state_folder.glob("damaged/*/records.db")]
-    assert step > 100
 
 
 @pytest.mark.parametrize("harm", HARM)
