@@ -35,6 +35,8 @@ from orchestrator.text import one_line
 __all__ = ["Run", "RunRecord", "RunStore"]
 
 _MODEL_KEYS = ("ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN")
+_RUN_IDS = sa.select(runs.c.id)
+_RUNNING = runs.c.status == Status.RUNNING.value
 
 
 @dataclass(frozen=True)
@@ -198,7 +200,7 @@ class RunStore:
         """Delete the stored files that no run needs. Returns the bytes freed."""
         database.require_writable(self._database)
         with locked(self._folders, fcntl.LOCK_EX), database.transaction(self._database) as reading:
-            ours = reading.scalars(sa.select(runs.c.id).where(database.is_ours(self._database)))
+            ours = reading.scalars(_RUN_IDS.where(database.is_ours(self._database)))
             gone = sorted(set(ours).difference(os.listdir(self._folders)))
         if gone:
             raise SandboxError(
@@ -209,8 +211,9 @@ class RunStore:
         return sweep(self._folders)
 
     def _newest_here(self, *conditions: sa.ColumnElement[bool]) -> RunRecord | None:
-        newest = database.runs_here(self._database, sa.select(runs.c.id).where(*conditions), 1)
-        return next(iter(self._select(runs.c.id.in_(run.id for run in newest), limit=1)), None)
+        newest = database.runs_here(self._database, _RUN_IDS.where(*conditions), 1)
+        found = self._select(runs.c.id == newest[0].id, limit=1) if newest else []
+        return found[0] if found else None
 
     def _select(self, *conditions: sa.ColumnElement[bool], limit: int | None) -> list[RunRecord]:
         self._mark_crashed()
@@ -220,11 +223,10 @@ class RunStore:
             return [self._record(**row) for row in connection.execute(query).mappings()]
 
     def _mark_crashed(self) -> None:
-        running = runs.c.status == Status.RUNNING.value
-        for run in database.runs_here(self._database, sa.select(runs.c.id).where(running)):
+        for run in database.runs_here(self._database, _RUN_IDS.where(_RUNNING)):
             if not has_writer(self._folders / run.id):
                 # Still "running", or it ended honestly between the query and the probe.
-                crashed = runs.update().where(runs.c.id == run.id, running)
+                crashed = runs.update().where(runs.c.id == run.id, _RUNNING)
                 with database.transaction(self._database) as connection:
                     connection.execute(crashed, {"status": Status.CRASHED.value})
 
