@@ -71,7 +71,8 @@ def less_patience(monkeypatch):
 def hand_over(monkeypatch, attack):
     source, honest = Path(turncoat.__file__).read_text(), guest._source
     source += f"\nLARGEST_MESSAGE, LARGEST_REQUEST = {MESSAGE}, {REQUEST}\n"
-    turn = f"\nexec({source!r}, other := {{}})\nother['take_over'](FirstProcess, {attack!r}, {source!r})"
+    turn = f"\nexec({source!r}, other := {{}})\n"
+    turn += f"other['take_over'](FirstProcess, {attack!r}, {source!r})"
     monkeypatch.setattr(
         guest, "_source", lambda name: honest(name) + (turn if name.endswith(".main") else "")
     )
