@@ -155,7 +155,8 @@ class AuditTrail:
         for observer in self._observers:
             try:
                 observer(event)
-            except Exception as error:
+            # Not even `sys.exit` may end the thread that all runs share.
+            except (Exception, SystemExit, KeyboardInterrupt) as error:
                 log.warning("on_event raised %s for %s.", type(error).__name__, event["kind"])
 
 

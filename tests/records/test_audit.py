@@ -53,11 +53,15 @@ def test_threads_write_one_chain_and_the_callback_sees_it_in_order(store, ada):
     assert shipped == list(read_events(run.folder))
 
 
-def test_a_failing_callback_is_reported_and_stops_nothing(store, ada, caplog):
-    run = store.begin(ada, on_event=lambda event: 1 / 0)
+@pytest.mark.parametrize("error", [ZeroDivisionError, SystemExit])
+def test_a_failing_callback_is_reported_and_stops_nothing(store, ada, caplog, error):
+    def fail(event):
+        raise error
+
+    run = store.begin(ada, on_event=fail)
     run.finish(Status.DONE)
     assert state(run) == "complete"
-    assert "ZeroDivisionError" in caplog.text
+    assert error.__name__ in caplog.text
 
 
 def test_no_secret_reaches_any_record(store, ada, state_folder, monkeypatch):
