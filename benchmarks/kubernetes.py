@@ -8,29 +8,33 @@ import resource
 import statistics
 import sys
 import time
-from contextlib import AsyncExitStack
+from collections.abc import AsyncIterator
+from contextlib import aclosing, asynccontextmanager
+
+import anyio
 
 from benchmarks.setting import clean_state
+from orchestrator.backends import launch
 from orchestrator.backends.base import Launch
-from orchestrator.backends.kubernetes.pod import launch
 from orchestrator.config import SandboxConfig
+from orchestrator.tasks import background
 from orchestrator.wire.guest import BOOT_COMMAND, Guest
 
 LIFETIME = 600
 
 
-async def start(config: SandboxConfig, stack: AsyncExitStack) -> Guest:
-    pod = await launch(config, Launch(BOOT_COMMAND, LIFETIME))
-    stack.push_async_callback(pod.destroy)
-    guest = await Guest.boot(pod.pipe, config.limits, lifetime=LIFETIME)
-    stack.push_async_callback(guest.aclose)
-    return guest
+@asynccontextmanager
+async def started(config: SandboxConfig) -> AsyncIterator[Guest]:
+    async with (
+        launch(config, Launch(BOOT_COMMAND, LIFETIME)) as pod,
+        aclosing(await Guest.boot(pod.pipe, config.limits, lifetime=LIFETIME)) as guest,
+    ):
+        yield guest
 
 
 async def seconds_to_start(config: SandboxConfig) -> float:
-    async with AsyncExitStack() as stack:
-        began = time.perf_counter()
-        await start(config, stack)
+    began = time.perf_counter()
+    async with started(config):
         return time.perf_counter() - began
 
 
@@ -58,13 +62,19 @@ def peak_kibibytes() -> int:
 
 async def measure(rounds: int, crowd: int, megabytes: int) -> dict[str, str]:
     # Small requests, so that the scheduler fits the crowd on one small node.
-    config = SandboxConfig.load(kubernetes={"cpu_request": 0.01, "memory_request": "64m"})
+    small = {"cpu_request": 0.01, "memory_request": "64m"}
+    config = SandboxConfig.load(backend="kubernetes", kubernetes=small)
     alone = statistics.median([await seconds_to_start(config) for _ in range(rounds)])
-    async with AsyncExitStack() as stack:
-        memory, cpu, began = peak_kibibytes(), time.process_time(), time.perf_counter()
-        async with asyncio.TaskGroup() as group:
-            guests = [group.create_task(start(config, stack)) for _ in range(crowd)]
-        guest = guests[0].result()
+    guests: asyncio.Queue[Guest] = asyncio.Queue()
+
+    async def keep() -> None:
+        async with started(config) as guest:
+            guests.put_nowait(guest)
+            await anyio.sleep_forever()
+
+    memory, cpu, began = peak_kibibytes(), time.process_time(), time.perf_counter()
+    async with background(*[keep] * crowd):
+        guest, *_ = [await guests.get() for _ in range(crowd)]
         return {
             "Start, one at a time (median)": f"{alone:.2f} s",
             f"Start, {crowd} at once (until the last)": f"{time.perf_counter() - began:.1f} s",

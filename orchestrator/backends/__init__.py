@@ -1,20 +1,42 @@
-"""Back ends: where containers run."""
+"""Back ends: where containers run.
 
-from orchestrator.backends.base import Container, Launch
+Each is a folder here whose backend.py sets `BACKEND` to its subclass of `Backend`. Its name among
+the values of the `backend` setting registers it, and only the one that is chosen is imported.
+"""
+
+import importlib
+from contextlib import AbstractAsyncContextManager
+
+from orchestrator.backends.base import Backend, Container, Launch
 from orchestrator.config import SandboxConfig
 from orchestrator.errors import ConfigError
+from orchestrator.guard.isolation.wanted import Wanted
 
 
-async def launch(config: SandboxConfig, what: Launch) -> Container:
-    """Start a container, or raise and leave nothing behind, also when cancelled."""
-    if config.backend == "docker":
-        from orchestrator.backends.docker import container
-
-        return await container.launch(config, what)
+def chosen(config: SandboxConfig) -> Backend:
+    name = config.backend
     try:
-        from orchestrator.backends.kubernetes import pod
+        kind: type[Backend] = importlib.import_module(f"{__name__}.{name}.backend").BACKEND
     except ModuleNotFoundError as error:
         raise ConfigError(
-            f"The Kubernetes back end needs {error.name}. Install the [kubernetes] extra."
+            f"The {name.capitalize()} back end needs {error.name}. Install the [{name}] extra."
         ) from None
-    return await pod.launch(config, what)
+    return kind(config)
+
+
+def wanted(config: SandboxConfig, what: Launch) -> Wanted:
+    """All that a back end is told of a sandbox."""
+    return Wanted(
+        command=tuple(what.command),
+        lifetime=what.lifetime,
+        image=config.image,
+        runtime=config.runtime,
+        seccomp=config.seccomp,
+        limits=config.limits,
+        workspace_on_disk=config.workspace.storage == "disk",
+    )
+
+
+def launch(config: SandboxConfig, what: Launch) -> AbstractAsyncContextManager[Container]:
+    """A container for the length of a block. See `Backend.launch`."""
+    return chosen(config).launch(wanted(config, what))

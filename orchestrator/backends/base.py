@@ -1,12 +1,21 @@
-"""What a back end does: start one hardened container and hand over its stdin and stdout."""
+"""What a back end does: take the isolation wanted, and give back a pipe and what it verified."""
 
+import functools
+import logging
+from abc import ABC, abstractmethod
+from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Literal, Protocol
 
 from anyio.abc import ByteStream
 
+from orchestrator.config import SandboxConfig
+from orchestrator.config.base import MIB
 from orchestrator.config.limits import Limits
-from orchestrator.errors import OrchestratorError
+from orchestrator.errors import LimitError, OrchestratorError, Status
+from orchestrator.guard.isolation.wanted import Wanted
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -15,7 +24,7 @@ class Launch:
 
     command: list[str]
     lifetime: float
-    """Seconds after which the container is rubbish, whoever still holds it."""
+    """Seconds after which the container is rubbish, whoever still uses it."""
 
 
 @dataclass(frozen=True)
@@ -49,8 +58,65 @@ class Container(Protocol):
     async def diagnose(self) -> OrchestratorError | None:
         """What the engine knows of a fault: out of memory, killed, evicted, engine gone.
 
-        Asked when the pipe has ended or a process was killed. Takes a few seconds at most.
+        Asked when the pipe has ended or a process was killed. Takes a few seconds at most. Once
+        the container's block has ended there is no answer, since the fault would be our removal.
         """
 
-    async def destroy(self) -> None:
-        """Remove the container and its storage. Safe to repeat; bounded in time; never raises."""
+
+@dataclass(frozen=True)
+class Check:
+    """One line of doctor's report."""
+
+    name: str
+    status: Literal["pass", "fail", "skip"]
+    """A check is skipped if it does not apply here, or could not be tried; `detail` says which."""
+    detail: str
+    mend: str | None = None
+    """What to do about a failure. An error's message, as `detail`, carries its own."""
+
+
+@dataclass(frozen=True)
+class Backend(ABC):
+    config: SandboxConfig
+    """For where the engine is and how to use it. What a sandbox may do comes only as `Wanted`."""
+
+    @abstractmethod
+    def launch(self, wanted: Wanted) -> AbstractAsyncContextManager[Container]:
+        """Entering starts a container or leaves nothing, also when a scope is cancelled.
+
+        Leaving, in the same task, removes it and its storage. That is shielded and bounded in
+        time, and raises nothing of its own. If this process dies, the container ends too.
+        """
+
+    @abstractmethod
+    async def collect(self, dry_run: bool) -> list[str]:
+        """For `gc`: remove what no live run uses. One line for each thing that goes, or would."""
+
+    async def examine(self) -> list[Check]:
+        """For `doctor`: what can be checked before a sandbox is started."""
+        return []
+
+    def left_to_others(self) -> dict[str, str]:
+        """For `doctor`: the walls that this back end cannot put up itself, by check, with why."""
+        return {}
+
+    def seccomp_mend(self) -> str:
+        """For `doctor`: how to get the shipped profile."""
+        return 'Set seccomp = "default", or take those calls out of your profile.'
+
+
+def begin(stage: Literal["find image", "create", "attach", "start"]) -> None:
+    log.debug("Starting a sandbox: %s.", stage, extra={"stage": stage})
+
+
+@functools.cache
+def warn_once(message: str) -> None:
+    log.warning("%s", message)
+
+
+def out_of_memory(limits: Limits, mend: str = "Raise limits.memory.") -> LimitError:
+    return LimitError(
+        f"The sandbox ran out of memory at {limits.memory // MIB} MiB, which includes files "
+        f"in /tmp, the home folder and an in-memory workspace. {mend}",
+        Status.OUT_OF_MEMORY,
+    )

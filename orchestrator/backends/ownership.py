@@ -8,13 +8,20 @@ owner's name holds all of those, and the process's start time.
 import hashlib
 import math
 import os
+import secrets
 import socket
 from collections.abc import Mapping
 from pathlib import Path
 
+PREFIX = "orchestrator-"
 OWNER = "orchestrator.owner"
 LIFETIME = "orchestrator.lifetime"
 _VERSION = "1"
+
+
+def new_name() -> str:
+    """We choose it, so that we can remove a container even if we never hear that it was made."""
+    return f"{PREFIX}{secrets.token_hex(8)}"
 
 
 def labels(lifetime: float) -> dict[str, str]:

@@ -6,6 +6,8 @@ from pathlib import Path
 from orchestrator.config.base import MIB
 from orchestrator.config.paths import shipped
 from orchestrator.errors import ConfigError
+from orchestrator.guard.isolation.docker_request import seccomp_option
+from orchestrator.guard.verdict import Denied
 
 SHIPPED = ("default", "debug")
 ARCHITECTURES = ("amd64", "arm64")
@@ -24,8 +26,10 @@ def load(name_or_path: str, architecture: str) -> str:
             'Set `seccomp` to "default", "debug" or the path of a JSON profile.'
         ) from None
     try:
-        return json.dumps(_parse(text), separators=(",", ":"))
-    except (ValueError, RecursionError) as error:
+        if len(text) > _LARGEST:
+            raise ValueError("it is larger than 1 MiB")
+        return seccomp_option(json.loads(text))
+    except (ValueError, RecursionError, Denied) as error:
         raise ConfigError(
             f"{path} is not a seccomp profile: {error}. "
             f"Start from a copy of one in {shipped('seccomp')}."
@@ -47,13 +51,3 @@ def _find(name_or_path: str, architecture: str) -> Path:
             "Set `seccomp` to the path of a profile for that processor."
         )
     return shipped("seccomp") / f"{name_or_path}-{architecture}.json"
-
-
-def _parse(text: bytes) -> object:
-    if len(text) > _LARGEST:
-        raise ValueError("it is larger than 1 MiB")
-    profile = json.loads(text)
-    # Docker reads a profile with no default action, such as {}, as "no filter at all".
-    if not isinstance(profile, dict) or not profile.get("defaultAction"):
-        raise ValueError("it has no defaultAction")
-    return profile

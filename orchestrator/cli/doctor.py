@@ -13,8 +13,8 @@ from orchestrator.errors import Status
 from orchestrator.text import one_line
 
 if TYPE_CHECKING:
+    from orchestrator.backends.base import Check
     from orchestrator.config import SandboxConfig
-    from orchestrator.run.doctor import Check
 
 _COLOURS = {"pass": "green", "fail": "red", "skip": "yellow"}
 

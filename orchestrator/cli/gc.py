@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
 from typing import TYPE_CHECKING
 
 import click
@@ -19,21 +18,15 @@ if TYPE_CHECKING:
 @with_config
 def gc(config: SandboxConfig, dry_run: bool, as_json: bool) -> None:
     """Remove containers, volumes, old images and stored files that no run needs."""
-    import asyncio
+    import anyio
 
+    from orchestrator import backends
     from orchestrator.cli import output
-    from orchestrator.errors import ConfigError, OrchestratorError
+    from orchestrator.errors import OrchestratorError
     from orchestrator.records.runs import RunStore
     from orchestrator.records.wording import size
 
-    try:
-        backend = importlib.import_module(f"orchestrator.backends.{config.backend}.gc")
-    except ModuleNotFoundError as error:
-        raise ConfigError(
-            f"The {config.backend} back end needs {error.name}. "
-            f"Install the [{config.backend}] extra."
-        ) from None
-    lines = asyncio.run(backend.collect(config, dry_run))
+    lines = anyio.run(backends.chosen(config).collect, dry_run)
     fault = None
     try:
         if not dry_run and (freed := RunStore(config.records).sweep()):

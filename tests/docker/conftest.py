@@ -20,17 +20,31 @@ def engine():
 
 
 @pytest.fixture
-async def start():
+async def blocks():
+    """The block that each started container is still in."""
+    stacks = {}
+    yield stacks
+    for stack in stacks.values():
+        await stack.aclose()
+
+
+@pytest.fixture
+def start(blocks):
     """`await start(script, **settings)` runs a shell script as a sandbox's first process."""
-    async with contextlib.AsyncExitStack() as stack:
 
-        async def start(script, lifetime=600, **settings):
-            what = Launch(["/bin/sh", "-c", script], lifetime)
-            container = await launch(SandboxConfig(**settings), what)
-            stack.push_async_callback(container.destroy)
-            return container
+    async def start(script, lifetime=600, **settings):
+        what, stack = Launch(["/bin/sh", "-c", script], lifetime), contextlib.AsyncExitStack()
+        container = await stack.enter_async_context(launch(SandboxConfig(**settings), what))
+        blocks[container] = stack
+        return container
 
-        yield start
+    return start
+
+
+@pytest.fixture
+def leave(blocks):
+    """`await leave(container)` ends its block before the test ends."""
+    return lambda container: blocks[container].aclose()
 
 
 @pytest.fixture

@@ -131,7 +131,7 @@ def test_a_proxy_on_loopback_is_passed_only_to_a_build_that_can_reach_it(url):
 )
 def test_a_proxy_that_containers_can_reach_needs_no_more(host, docker):
     route = proxies.for_build(host, docker, local=True)
-    assert route == proxies.Route({"http_proxy": COMPANY, "HTTP_PROXY": COMPANY})
+    assert route == proxies.BuildNetwork({"http_proxy": COMPANY, "HTTP_PROXY": COMPANY})
 
 
 @pytest.mark.parametrize(

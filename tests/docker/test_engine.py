@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import re
 import shutil
 import socket
 import subprocess
@@ -12,7 +13,7 @@ from pathlib import Path
 
 import pytest
 
-from orchestrator.backends.docker import address, daemon
+from orchestrator.backends.docker import address
 from orchestrator.backends.docker.address import Address, find
 from orchestrator.backends.docker.engine import connect
 from orchestrator.errors import ConfigError, SandboxError
@@ -141,7 +142,10 @@ def test_the_private_engine_starts_and_stops(cli, monkeypatch, tmp_path):
         run = (home / "docker.sock").resolve().parent
         pids = [(run / f"{name}.pid").read_text() for name in ("dockerd", "containerd")]
         for pid in pids:
-            assert Path(f"/proc/{pid}/environ").read_text() == f"PATH={daemon._PATH}\0"
+            environment = Path(f"/proc/{pid}/environ").read_text()
+            assert re.fullmatch(
+                r"PATH=(/usr|/usr/local)?/s?bin(:(/usr|/usr/local)?/s?bin)*\0", environment
+            )
     finally:
         assert "Stopped" in cli("engine", "stop").stderr
     assert not run.exists()

@@ -1,17 +1,14 @@
 """Limits hold on an engine that is small, or that has gVisor under another name."""
 
-import json
-
 import pytest
 
 from orchestrator import Sandbox
-from orchestrator.backends.docker import container
+from orchestrator.backends.base import warn_once
 from orchestrator.backends.docker.address import find
-from orchestrator.backends.docker.engine import describe
-from orchestrator.config.base import GIB, MIB
-from orchestrator.config.limits import Limits
+from orchestrator.backends.docker.engine import describe, described
+from orchestrator.config.base import MIB
 from orchestrator.errors import Status
-from orchestrator.guard.isolation import gvisor, hardening
+from orchestrator.guard.isolation import docker_request
 from tests.support.agents import ask
 from tests.support.engines import FLOOD
 
@@ -22,17 +19,8 @@ COLIMA = 1958 * MIB  # about what Linux leaves of 2 GiB
 async def reported(monkeypatch):
     """The real engine's account of itself, for a test to change."""
     found = await describe(find())
-    monkeypatch.setattr(container, "_engines", {found.address: found})
+    monkeypatch.setitem(described, found.address, found)
     return found.info
-
-
-@pytest.mark.parametrize(
-    ("total", "asked", "given"),
-    [(COLIMA, 4096, 1468), (COLIMA, 1024, 1024), (4 * GIB, 4096, 3584), (8 * GIB, 4096, 4096)],
-)
-def test_the_engine_keeps_some_memory_for_itself(total, asked, given):
-    limits = hardening.fitted(Limits(memory=asked * MIB), {"MemTotal": total, "NCPU": 1})
-    assert (limits.memory // MIB, limits.cpus) == (given, 1)
 
 
 async def test_the_defaults_work_on_a_small_engine(reported, engine, script, caplog):
@@ -49,7 +37,7 @@ async def test_a_limit_above_the_engines_memory_is_lowered_and_binds(
     reported, start, runtime, caplog
 ):
     reported["MemTotal"] = 256 * MIB
-    container._warn_if_lowered.cache_clear()
+    warn_once.cache_clear()
     fill = "exec python3 -c 'print(len(b\"x\" * 2**28))'"
     box = await start(fill, runtime=runtime, limits={"memory": "8g"})
     assert [data async for data in box.pipe] == []
@@ -64,42 +52,17 @@ async def test_more_processes_than_linux_has_means_all_of_them(output):
     assert await output("echo ran", limits={"processes": 10**8}) == "ran\n"
 
 
-@pytest.mark.parametrize(
-    ("record", "known"),
-    [
-        ({"path": "/opt/bin/runsc"}, True),
-        ({"path": "/opt/runsc/runc"}, False),
-        ({"path": "/usr/bin/crun"}, False),
-        ({"path": "/usr/local/bin/runsc-or-not"}, None),
-        ({}, None),
-        (
-            {
-                "path": "nvidia-container-runtime",
-                "status": {
-                    "org.opencontainers.runtime-spec.features": json.dumps(
-                        {"annotations": {"org.opencontainers.runc.version": "1.2.0"}}
-                    )
-                },
-            },
-            False,
-        ),
-    ],
-)
-def test_what_the_engines_record_shows_of_a_runtime(record, known):
-    assert gvisor.by_record(record) is known
-
-
 async def test_a_runtime_of_which_the_engine_says_nothing_is_tried_once(
     reported, start, runtime, monkeypatch
 ):
     reported["Runtimes"][runtime] = {}  # as for one that is registered by its containerd shim
-    request, commands = hardening.request, []
+    request, commands = docker_request.request, []
 
-    def noting(config, what, **options):
-        commands.append(what.command[-1])
-        return request(config, what, **options)
+    def noting(wanted, **options):
+        commands.append(wanted.command[-1])
+        return request(wanted, **options)
 
-    monkeypatch.setattr(hardening, "request", noting)
+    monkeypatch.setattr(docker_request, "request", noting)
     for _ in range(2):
         box = await start(FLOOD, runtime=runtime, limits={"processes": 64})
         assert 50 < int(await box.pipe.receive()) < 64

@@ -85,12 +85,15 @@ async def test_gc_removes_rubbish_and_nothing_else(spare, start, cli, monkeypatc
     while len(await gc.collect(SandboxConfig(), dry_run=True)) < 3:
         pass  # until the second is up
 
+    def name_of(container):
+        return spare.inspect_container(container.isolation.container)["Name"].lstrip("/")
+
     planned = json.loads(cli("gc", "--dry-run", "--json").stdout)["removed"]
     assert len(spare.containers(all=True)) == 5
     assert sorted(planned) == sorted(
         [
-            f"container {orphan._name}: its owner is gone",
-            f"container {overdue._name}: its deadline has passed",
+            f"container {name_of(orphan)}: its owner is gone",
+            f"container {name_of(overdue)}: its deadline has passed",
             "volume orphan: its owner is gone",
         ]
     )
@@ -137,7 +140,7 @@ async def test_gc_removes_only_old_default_images_that_nothing_uses(spare, monke
     config = SandboxConfig(image=configured)
     assert await gc.collect(config, dry_run=False) == []
 
-    monkeypatch.setattr(gc, "_IMAGE_GRACE", -60)
+    monkeypatch.setattr(gc, "IMAGE_GRACE", -60)
     assert [line.split()[1] for line in await gc.collect(config, dry_run=False)] == [f"{old}:"]
     assert names() == before - {old} | {image.default_name(), used, configured, users}
     spare.remove_container(user)

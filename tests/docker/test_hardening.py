@@ -6,7 +6,7 @@ import pytest
 
 from orchestrator.backends import seccomp
 from orchestrator.errors import ConfigError, SandboxError
-from orchestrator.guard.isolation import hardening
+from orchestrator.guard.isolation import docker_request
 from tests.support.engines import FLOOD
 
 SURVEY = """
@@ -39,7 +39,7 @@ async def test_a_container_is_hardened(output, runtime):
     assert parse(await output(SURVEY, runtime=runtime)) == HARDENED
 
 
-async def test_an_image_cannot_weaken_it(start, derive, engine, runtime):
+async def test_an_image_cannot_weaken_it(start, leave, derive, engine, runtime):
     image = derive(
         "USER root",
         'VOLUME ["/data", "/tmp/"]',
@@ -58,7 +58,7 @@ async def test_an_image_cannot_weaken_it(start, derive, engine, runtime):
     applied = engine.api.inspect_container(container.isolation.container)
     assert applied["Mounts"] == []
     assert "Health" not in applied["State"]
-    await container.destroy()
+    await leave(container)
 
 
 async def test_the_hosts_variables_and_docker_proxies_stay_out(
@@ -91,7 +91,7 @@ async def test_folders_are_limited_in_size(output, runtime):
 
 
 async def test_a_workspace_on_disk_limits_each_file_and_goes_with_its_container(
-    start, engine, runtime
+    start, leave, engine, runtime
 ):
     script = "head -c 9M /dev/zero >f; echo $(wc -c <f) $(stat -c %u .); cat"
     settings = {"workspace": {"storage": "disk"}, "limits": {"disk": "4m"}}
@@ -99,7 +99,7 @@ async def test_a_workspace_on_disk_limits_each_file_and_goes_with_its_container(
     assert await container.pipe.receive() == b"4194304 1000\n"
     [mount] = engine.api.inspect_container(container.isolation.container)["Mounts"]
     assert engine.api.volumes({"name": mount["Name"]})["Volumes"]
-    await container.destroy()
+    await leave(container)
     assert not engine.api.volumes({"name": mount["Name"]})["Volumes"]
 
 
@@ -114,7 +114,11 @@ async def test_more_cores_than_the_engine_has_means_all_of_them(start, engine):
 
 
 async def test_an_image_volume_that_gets_through_is_refused(start, derive, monkeypatch):
-    storage = hardening._storage
-    monkeypatch.setattr(hardening, "_storage", lambda config, _, marks: storage(config, [], marks))
+    request = docker_request.request
+
+    def unaware(wanted, image, **facts):
+        return request(wanted, image=image | {"Config": image["Config"] | {"Volumes": {}}}, **facts)
+
+    monkeypatch.setattr(docker_request, "request", unaware)
     with pytest.raises(SandboxError, match=r"weaker.*volume mount at /data"):
         await start("cat", image=derive("VOLUME /data"))

@@ -59,7 +59,7 @@ def test_the_name_follows_the_recipe(monkeypatch, tmp_path):
 def test_a_start_imports_neither_sdk():
     program = """
 import sys
-from orchestrator.backends.docker import container, image
+from orchestrator.backends.docker import backend, image
 image.default_name()
 print(sorted({"claude_agent_sdk", "docker"} & sys.modules.keys()))"""
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "[]\n"

@@ -9,8 +9,11 @@ import time
 import anyio
 import pytest
 
-from orchestrator.backends import ownership
+from orchestrator.backends import launch, ownership
+from orchestrator.backends.base import Launch
 from orchestrator.backends.docker import api
+from orchestrator.backends.docker.address import find
+from orchestrator.config import SandboxConfig
 from orchestrator.errors import SandboxError, Status
 from tests.support.engines import spare_engine
 
@@ -66,7 +69,7 @@ async def test_a_crash_shows_the_end_of_stderr_as_text(start):
     assert len(message) < 1000
 
 
-async def test_an_engine_restart_is_reported_and_leaves_nothing(start, monkeypatch):
+async def test_an_engine_restart_is_reported_and_leaves_nothing(start, leave, monkeypatch):
     with spare_engine() as spare:
         monkeypatch.setenv("DOCKER_HOST", spare.daemon.url)
         container = await start("trap exit TERM; echo; sleep 600 & wait")
@@ -76,51 +79,64 @@ async def test_an_engine_restart_is_reported_and_leaves_nothing(start, monkeypat
         assert "stopped, hung or restarted" in str(await container.diagnose())
         spare.daemon.start()
         assert "stopped, hung or restarted" in str(await container.diagnose())
-        await container.destroy()
-        await (await start("cat")).destroy()
-        assert await api.call(container._engine.address, "GET", "/containers/json?all=1") == []
+        await leave(container)
+        await leave(await start("cat"))
+        assert await api.call(find(), "GET", "/containers/json?all=1") == []
 
 
-@pytest.mark.parametrize("stage", STAGES)
-@pytest.mark.parametrize("by", ["asyncio", "anyio"])
-async def test_a_cancelled_launch_leaves_nothing(start, engine, owner, monkeypatch, stage, by):
-    reached, ask = asyncio.Event(), api.Reply.ask
+@pytest.mark.parametrize("stage", ["/images", *STAGES])
+@pytest.mark.parametrize("sent", [False, True], ids=["before", "during"])
+async def test_a_cancelled_launch_leaves_nothing(start, engine, owner, monkeypatch, stage, sent):
+    ask = api.ask
 
-    async def telling(self, method, target, *rest, **more):
+    async def cancelling(stream, method, target, *rest):
         if stage in target:
-            reached.set()
-        await ask(self, method, target, *rest, **more)
+            scope.deadline = anyio.current_time() + (0.0003 if sent else 0)
+        return await ask(stream, method, target, *rest)
 
-    monkeypatch.setattr(api.Reply, "ask", telling)
-    scope = anyio.CancelScope()
-
-    async def launching():
-        with scope:
-            await start("sleep 600", workspace={"storage": "disk"})
-
+    monkeypatch.setattr(api, "ask", cancelling)
     before = descriptors(), asyncio.all_tasks()
-    task = asyncio.create_task(launching())
-    await reached.wait()
-    while not task.done():  # again and again, as an impatient caller would
-        task.cancel() if by == "asyncio" else scope.cancel()
-        await asyncio.sleep(0.005)
-    assert task.cancelled() or scope.cancelled_caught
+    with anyio.CancelScope() as scope:
+        await start("sleep 600", workspace={"storage": "disk"})
+    assert scope.cancelled_caught
     assert (descriptors(), asyncio.all_tasks()) == before
     assert held_by(engine, owner) == []
+
+
+@pytest.mark.parametrize(
+    "error", [SandboxError("Mine."), OSError(), ExceptionGroup("", [OSError()])]
+)
+async def test_leaving_removes_it_and_lets_the_blocks_error_through(engine, owner, error):
+    with anyio.CancelScope() as scope, pytest.raises(type(error)) as raised:
+        async with launch(SandboxConfig(), Launch(["sleep", "600"], 600)) as container:
+            assert held_by(engine, owner)
+            scope.cancel()
+            raise error
+    assert raised.value is error
+    assert held_by(engine, owner) == []
+    assert await container.diagnose() is None
+
+
+async def test_each_stage_of_a_start_is_logged(start, caplog):
+    caplog.set_level("DEBUG", "orchestrator")
+    await start("cat")
+    stages = [record.stage for record in caplog.records if hasattr(record, "stage")]
+    assert stages == ["find image", "create", "attach", "start"]
 
 
 async def test_a_create_whose_answer_is_lost_is_undone_and_not_repeated(
     start, engine, owner, monkeypatch
 ):
-    ask, creates = api.Reply.ask, []
+    ask, creates = api.ask, []
 
-    async def losing(self, method, target, *rest, **more):
-        await ask(self, method, target, *rest, **more)
+    async def losing(stream, method, target, *rest):
+        reply = await ask(stream, method, target, *rest)
         if "/create" in target:
             creates.append(len(held_by(engine, owner)))
             raise ConnectionResetError
+        return reply
 
-    monkeypatch.setattr(api.Reply, "ask", losing)
+    monkeypatch.setattr(api, "ask", losing)
     with pytest.raises(SandboxError, match="broke off"):
         await start("cat")
     assert creates == [1]
@@ -128,7 +144,7 @@ async def test_a_create_whose_answer_is_lost_is_undone_and_not_repeated(
 
 
 async def test_brief_faults_are_ridden_out(output, monkeypatch):
-    dial, attempts = api._dial, []
+    dial, attempts = api.dial, []
 
     async def flaky(address):
         attempts.append(address)
@@ -137,14 +153,14 @@ async def test_brief_faults_are_ridden_out(output, monkeypatch):
         return await dial(address)
 
     await output("true")  # so that the faults hit the same calls whichever test came before
-    monkeypatch.setattr(api, "_dial", flaky)
+    monkeypatch.setattr(api, "dial", flaky)
     assert await output("echo ran") == "ran\n"
 
 
-async def test_more_launches_at_once_than_are_let_through_at_once(start, engine, owner):
+async def test_more_launches_at_once_than_are_let_through_at_once(start, leave, engine, owner):
     containers = await asyncio.gather(*(start(f"echo {n}; cat") for n in range(18)))
     assert [int(await one.pipe.receive()) for one in containers] == list(range(18))
-    await asyncio.gather(*(one.destroy() for one in containers * 2))
+    await asyncio.gather(*map(leave, containers))
     assert held_by(engine, owner) == []
 
 
@@ -156,23 +172,23 @@ from orchestrator.backends.docker import api
 from orchestrator.config import SandboxConfig
 
 stage, runtime = sys.argv[1:]
-ask = api.Reply.ask
+ask = api.ask
 
 def die():
     print(ownership.current(), flush=True)
     os.killpg(0, signal.SIGKILL)
 
-async def dying(self, method, target, *rest, **more):
+async def dying(stream, method, target, *rest):
     if stage in target:
         asyncio.get_running_loop().call_later(0.005, die)
-    await ask(self, method, target, *rest, **more)
+    return await ask(stream, method, target, *rest)
 
 async def main():
     config = SandboxConfig(runtime=runtime, workspace={"storage": "disk"})
-    container = await launch(config, Launch(["cat"], 600))
-    die()
+    async with launch(config, Launch(["cat"], 600)):
+        die()
 
-api.Reply.ask = dying
+api.ask = dying
 asyncio.run(main())
 """
 

@@ -4,22 +4,20 @@ import copy
 
 import pytest
 
-from orchestrator.backends import seccomp
+from orchestrator.backends import seccomp, wanted
 from orchestrator.backends.base import Launch
-from orchestrator.backends.docker import image
 from orchestrator.backends.docker.engine import Engine
+from orchestrator.backends.docker.find_image import find_image
 from orchestrator.config import SandboxConfig
 from orchestrator.errors import SandboxError
-from orchestrator.guard.isolation import hardening
-from orchestrator.guard.isolation.verification import weaknesses
+from orchestrator.guard.isolation import docker_check, docker_request
 
 
 async def judge(engine, changes, warnings=(), info=None, **settings):
     """Create a container with `changes` slipped into the request. It is never started."""
-    asked = hardening.request(
-        SandboxConfig(**settings),
-        Launch(["cat", "-"], 60),
-        image=await image.resolve(engine, None),
+    asked = docker_request.request(
+        wanted(SandboxConfig(**settings), Launch(["cat", "-"], 60)),
+        image=await find_image(engine, None),
         info=engine.info,
         seccomp=seccomp.load("default", engine.architecture),
         marks={},
@@ -34,12 +32,12 @@ async def judge(engine, changes, warnings=(), info=None, **settings):
         applied = await engine.call("GET", f"/containers/{name}/json")
     finally:
         await engine.call("DELETE", f"/containers/{name}?v=1")
-    return weaknesses(asked, applied, list(warnings), engine.info | (info or {}))
+    return docker_check.judge(asked, applied, list(warnings), engine.info | (info or {}))
 
 
 @pytest.mark.parametrize("storage", ["memory", "disk"])
 async def test_an_honest_engine_passes(engine, storage):
-    assert await judge(engine, {}, workspace={"storage": storage}) == []
+    assert (await judge(engine, {}, workspace={"storage": storage})).allowed
 
 
 @pytest.mark.parametrize(
@@ -75,9 +73,10 @@ async def test_an_honest_engine_passes(engine, storage):
     ],
 )
 async def test_each_weakening_is_named(engine, changes, named):
-    found = "; ".join(await judge(engine, changes, runtime="runc"))
-    assert named in found
-    assert "secret" not in found
+    verdict = await judge(engine, changes, runtime="runc")
+    assert not verdict.allowed
+    assert named in verdict.reason
+    assert "secret" not in verdict.reason
 
 
 async def test_a_host_folder_in_the_guise_of_a_volume_is_named(engine):
@@ -85,16 +84,15 @@ async def test_a_host_folder_in_the_guise_of_a_volume_is_named(engine):
     options = {"NoCopy": True, "Labels": {}, "DriverConfig": driver}
     mounts = [{"Type": "volume", "Target": "/workspace", "VolumeOptions": options}]
     found = await judge(engine, {"Mounts": mounts}, workspace={"storage": "disk"})
-    assert "it put existing storage at /workspace" in found
+    assert "it put existing storage at /workspace" in found.reason
 
 
 async def test_a_warning_or_an_unfit_engine_is_a_weakness(engine):
     unfit = {"SecurityOptions": ["name=rootless"], "CgroupDriver": "none"}
-    assert await judge(engine, {}, ["Limitation discarded."], unfit) == [
-        "it warned: Limitation discarded",
-        "it has no seccomp support",
-        "it has no cgroups, so no limit holds",
-    ]
+    assert (await judge(engine, {}, ["Limitation discarded."], unfit)).reason.endswith(
+        ": it warned: Limitation discarded; it has no seccomp support; "
+        "it has no cgroups, so no limit holds."
+    )
 
 
 async def test_a_weakened_container_is_removed_without_ever_running(start, engine, monkeypatch):

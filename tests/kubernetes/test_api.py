@@ -2,15 +2,17 @@
 
 import asyncio
 import json
+import os
 import sys
 from contextlib import aclosing
 
+import anyio
 import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer as Server
 
 from orchestrator.backends.kubernetes import api as api_module
-from orchestrator.backends.kubernetes import credentials
+from orchestrator.backends.kubernetes import login
 from orchestrator.backends.kubernetes.api import Api
 from orchestrator.config.kubernetes import KubernetesSettings
 from orchestrator.errors import ConfigError, SandboxError
@@ -23,6 +25,7 @@ CUT = object()
 def kubeconfig(tmp_path, monkeypatch):
     path = tmp_path / "kubeconfig"
     monkeypatch.setenv("KUBECONFIG", str(path))
+    monkeypatch.setenv("SSL_CERT_FILE", os.devnull)  # the system's bundle is slow to read
 
     def write(server, **user):
         settings = {
@@ -94,7 +97,7 @@ async def test_throttling_waits_as_long_as_it_is_told(server, api):
 
 
 async def test_endless_throttling_is_given_up(server, api, monkeypatch):
-    monkeypatch.setattr(api_module, "_THROTTLED_SECONDS", 0.2)
+    monkeypatch.setattr(api_module, "THROTTLED_SECONDS", 0.2)
     server.answers = [429]
     with pytest.raises(SandboxError, match="overloaded"):
         await api.create(POD)
@@ -115,24 +118,30 @@ async def test_a_refused_exec_names_the_role(server, api):
 
 
 async def test_a_server_that_is_down(server, api, monkeypatch):
-    monkeypatch.setattr(api_module, "_FAULTY_SECONDS", 0.1)
+    monkeypatch.setattr(api_module, "FAULTY_SECONDS", 0.1)
     await server.close()
     with pytest.raises(SandboxError, match=f"no usable answer from {server.address}"):
         await api.create(POD)
     assert not api.may_have_made_pod
 
 
-async def test_a_cancelled_create_waits_for_its_answer(server, api):
-    server.answers = [answer := asyncio.get_running_loop().create_future()]
-    creating = asyncio.create_task(api.create(POD))
+@pytest.mark.parametrize("reply", [POD, 401])
+async def test_a_cancelled_create_waits_for_its_answer(server, api, reply):
+    server.answers, scope = [answer := asyncio.Future()], anyio.CancelScope()
+
+    async def create():
+        with scope:
+            await api.create(POD)
+
+    creating = asyncio.create_task(create())
     while not server.methods:
         await asyncio.sleep(0.01)
-    creating.cancel()
+    scope.cancel()
     await asyncio.sleep(0.1)
     assert not creating.done()
-    answer.set_result(POD)
-    with pytest.raises(asyncio.CancelledError):
-        await creating
+    answer.set_result(reply)
+    await creating
+    assert scope.cancelled_caught
     assert api.may_have_made_pod
 
 
@@ -146,7 +155,7 @@ async def test_a_list_is_read_page_by_page(server, api):
 
 
 async def test_a_new_token_is_used_but_never_another_clusters(server, kubeconfig, monkeypatch):
-    monkeypatch.setattr(credentials, "_FRESH_SECONDS", 0)
+    monkeypatch.setattr(login, "FRESH_SECONDS", 0)
     server.answers = [POD]
     async with aclosing(await Api.connect(KubernetesSettings())) as api:
         await api.get("one")
@@ -161,10 +170,10 @@ async def test_a_new_token_is_used_but_never_another_clusters(server, kubeconfig
 async def test_many_sandboxes_log_in_once(kubeconfig, tmp_path):
     version = "client.authentication.k8s.io/v1"
     reply = json.dumps({"apiVersion": version, "kind": "ExecCredential", "status": {"token": "t"}})
-    login = f"open({str(tmp_path / 'logins')!r}, 'a').write('x'); print({reply!r})"
-    plugin = {"apiVersion": version, "command": sys.executable, "args": ["-c", login]}
+    program = f"open({str(tmp_path / 'logins')!r}, 'a').write('x'); print({reply!r})"
+    plugin = {"apiVersion": version, "command": sys.executable, "args": ["-c", program]}
     kubeconfig("http://127.0.0.1:1", exec=plugin)
-    loaded = await asyncio.gather(*(credentials.Source.find(None).load() for _ in range(20)))
+    loaded = await asyncio.gather(*(login.LoginSource.find(None).load() for _ in range(20)))
     assert {each.api_key["BearerToken"] for each in loaded} == {"Bearer t"}
     assert (tmp_path / "logins").read_text() == "x"
 
@@ -183,7 +192,7 @@ async def test_inside_a_cluster_the_pods_account_is_used(monkeypatch, tmp_path):
     monkeypatch.delenv("KUBECONFIG", raising=False)
     monkeypatch.setenv("KUBERNETES_SERVICE_HOST", "127.0.0.1")
     monkeypatch.setenv("KUBERNETES_SERVICE_PORT", "1")
-    loaded = await credentials.Source(str(tmp_path / "absent"), None).load()
+    loaded = await login.LoginSource(str(tmp_path / "absent"), None).load()
     assert (loaded.host, loaded.api_key["BearerToken"]) == ("https://127.0.0.1:1", "Bearer mounted")
 
 

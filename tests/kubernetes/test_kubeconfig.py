@@ -11,7 +11,7 @@ from aiohttp import web
 from aiohttp.test_utils import TestServer as Server
 
 from orchestrator.backends.kubernetes.api import Api
-from orchestrator.backends.kubernetes.credentials import Source
+from orchestrator.backends.kubernetes.login import LoginSource
 from orchestrator.config.kubernetes import KubernetesSettings
 from orchestrator.errors import ConfigError, SandboxError
 from tests.support.engines import server_context, write_certificates
@@ -45,7 +45,7 @@ def files(tmp_path, monkeypatch):
 
 
 async def reached(context=None):
-    access = await Source.find(context).load()
+    access = await LoginSource.find(context).load()
     return access.host, access.api_key["BearerToken"]
 
 
@@ -84,7 +84,7 @@ async def test_a_path_starts_from_the_file_that_holds_it(files, tmp_path):
     files(settings | {"users": []}, {"users": settings["users"]})
     for name in ("0/ca", "1/c", "1/k", "1/t"):
         (tmp_path / name).write_text("from-file\n")
-    access = await Source.find(None).load()
+    access = await LoginSource.find(None).load()
     found = [access.ssl_ca_cert, access.cert_file, access.key_file]
     assert found == [str(tmp_path / name) for name in ("0/ca", "1/c", "1/k")]
     assert access.api_key["BearerToken"] == "Bearer from-file"

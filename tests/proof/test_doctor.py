@@ -5,11 +5,12 @@ from dataclasses import replace
 
 import pytest
 
+from orchestrator import backends
 from orchestrator.backends.base import Isolation
 from orchestrator.config import SandboxConfig
 from orchestrator.errors import SandboxError
 from orchestrator.layout import CLAUDE, WORKSPACE
-from orchestrator.run.doctor import examine, isolation, live, look_inside, setup
+from orchestrator.run.doctor import examine, look_inside, setup, subject, walls
 from tests.proof.weakening import UNCONFINED, weaken
 
 KEY = "sk-ant-made-up-for-doctor"
@@ -88,11 +89,12 @@ async def test_a_profile_that_allows_everything_fails_on_each_call(tmp_path):
 
 
 async def test_what_only_the_profile_or_runtime_name_decides():
-    async with live.subject(SandboxConfig(runtime="runc", seccomp="debug")) as box:
-        seen = await live.look(box)
+    async with subject.started(SandboxConfig(runtime="runc", seccomp="debug")) as box:
+        seen = await box.look()
 
     def failing(**claims):
-        return failures(isolation.checks(seen, replace(box.container.isolation, **claims), None))
+        applied = replace(box.container.isolation, **claims)
+        return failures(walls.checks(seen, applied, backends.chosen(RUNC), None))
 
     assert failing() == set()
     assert failing(seccomp="default") == {"system calls"}
@@ -103,7 +105,8 @@ async def test_what_only_the_profile_or_runtime_name_decides():
 
     pod = Isolation("kubernetes", "pod", "image", "digest", "default", "RuntimeDefault")
     seen.interfaces = ["eth0"]
-    checks = {check.name: check for check in isolation.checks(seen, pod, None)}
+    cluster = backends.chosen(SandboxConfig(backend="kubernetes"))
+    checks = {check.name: check for check in walls.checks(seen, pod, cluster, None)}
     assert checks["network"].status == "skip"
     assert "kubernetes.seccomp_profile" in checks["system calls"].mend
 
@@ -111,9 +114,9 @@ async def test_what_only_the_profile_or_runtime_name_decides():
 @pytest.mark.parametrize(
     ("probe", "weakness"),
     [
-        (live.memory, {"Memory": 0, "MemorySwap": 0}),
-        (live.disk, {"Tmpfs": lambda mounts: {**mounts, WORKSPACE: "uid=1000"}}),
-        (live.processes, {"PidsLimit": 0}),
+        (subject.memory, {"Memory": 0, "MemorySwap": 0}),
+        (subject.disk, {"Tmpfs": lambda mounts: {**mounts, WORKSPACE: "uid=1000"}}),
+        (subject.processes, {"PidsLimit": 0}),
     ],
     ids=["memory", "disk", "processes"],
 )
@@ -125,7 +128,7 @@ async def test_a_limit_that_is_not_applied_fails(probe, weakness, monkeypatch):
 async def test_a_probe_that_cannot_run_is_not_a_pass(monkeypatch):
     weaken(monkeypatch, Tmpfs=lambda mounts: {**mounts, WORKSPACE: "ro"})
     with pytest.raises(SandboxError, match="Read-only file system"):
-        await live.disk(RUNC)
+        await subject.disk(RUNC)
 
 
 @pytest.mark.parametrize(

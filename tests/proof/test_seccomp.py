@@ -12,7 +12,7 @@ from orchestrator.backends import seccomp
 from orchestrator.config import SandboxConfig
 from orchestrator.config.paths import shipped
 from orchestrator.errors import ConfigError
-from orchestrator.run.doctor.live import subject
+from orchestrator.run.doctor.subject import started
 from tests.proof.weakening import UNCONFINED, weaken
 
 FOLDER = shipped("seccomp")
@@ -50,7 +50,7 @@ DEBUGGING = {"ptrace", "process_vm_readv", "process_vm_writev", "no address rand
 
 
 async def run(argv, profile="default"):
-    async with subject(SandboxConfig(runtime="runc", seccomp=profile)) as box:
+    async with started(SandboxConfig(runtime="runc", seccomp=profile)) as box:
         return await (await box.guest.spawn(argv)).communicate(limit=2**20)
 
 

@@ -1,12 +1,12 @@
 """Starts containers that the product would refuse to start. Only tests can: there is no setting."""
 
-from orchestrator.backends.docker import container
-from orchestrator.guard.isolation import hardening
+from orchestrator.guard.isolation import docker_check, docker_request
+from orchestrator.guard.verdict import ALLOW
 
 
 def weaken(monkeypatch, *, config=None, **host_config):
     """Change what every later launch asks of the engine, and blind its start-up check."""
-    request = hardening.request
+    request = docker_request.request
 
     def weaker(*arguments, **options):
         asked = request(*arguments, **options)
@@ -15,8 +15,8 @@ def weaken(monkeypatch, *, config=None, **host_config):
                 section[key] = change(section[key]) if callable(change) else change
         return asked
 
-    monkeypatch.setattr(hardening, "request", weaker)
-    monkeypatch.setattr(container, "weaknesses", lambda *_: [])
+    monkeypatch.setattr(docker_request, "request", weaker)
+    monkeypatch.setattr(docker_check, "judge", lambda *_: ALLOW)
 
 
 UNCONFINED = {"SecurityOpt": ["no-new-privileges", "seccomp=unconfined"]}

@@ -1,8 +1,9 @@
-"""Asynchronous calls to the Engine API, for the life of a container.
+"""Calls to the Engine API for the life of a container, by httpcore2, which a run has loaded anyway.
 
-docker-py blocks a thread for each call, cannot be cancelled and loses the first bytes of an
-attach, so it does only the slow jobs (see engine.py). Here each call has a connection of its own:
-nothing is pooled, so nothing is left open. A call is sent again only if that cannot act twice.
+docker-py does only the slow jobs (see blocking.py). Measured: importing it adds 100 ms to a start,
+each call blocks a thread that cannot be cancelled, and its attach loses what comes with the reply's
+head. Here each call has a connection of its own: nothing is pooled, so nothing is left open. A call
+is sent again only if that cannot act twice.
 """
 
 import contextlib
@@ -16,19 +17,21 @@ from typing import Any
 from urllib.parse import urlsplit
 
 import anyio
-import h11
+import httpcore2
 import tenacity
 from anyio.abc import ByteStream, SocketStream
+from httpcore2 import AsyncNetworkStream, Response
 
 from orchestrator.backends.docker.address import Address, tls_context
 from orchestrator.errors import SandboxError
+from orchestrator.tasks import shielded
 
 STREAM_ERRORS = (OSError, anyio.BrokenResourceError, anyio.ClosedResourceError, anyio.EndOfStream)
 _CONNECT_SECONDS = 8
 _REPLY_SECONDS = 120  # a start can take this long on an engine that is starting hundreds
 
 
-class Unreachable(SandboxError):
+class EngineSilent(SandboxError):
     """The engine did not answer. `passing` means that asking again may help and can do no harm."""
 
     def __init__(self, message: str, passing: bool = False) -> None:
@@ -36,82 +39,16 @@ class Unreachable(SandboxError):
         self.passing = passing
 
 
-class Refused(SandboxError):
+class EngineRefused(SandboxError):
     """The engine answered with an error."""
 
     def __init__(self, code: int, reason: str) -> None:
         super().__init__(f"The Docker engine refused: {reason}. Run `orchestrator doctor`.")
-        self.code = code
-        self.reason = reason
-
-
-class Reply:
-    """The answer to one request, on a connection that closes with it."""
-
-    def __init__(self, stream: ByteStream) -> None:
-        self.stream = stream
-        self.headers: dict[bytes, bytes] = {}
-        self._http = h11.Connection(h11.CLIENT)
-
-    @property
-    def time(self) -> float:
-        """When it was sent, by the engine's clock, rounded down to the second."""
-        return parsedate_to_datetime(self.headers[b"date"].decode()).timestamp()
-
-    @property
-    def trailing(self) -> bytes:
-        """What came after the headers of an upgrade."""
-        return self._http.trailing_data[0]
-
-    async def ask(self, method: str, target: str, body: object, upgrade: bool) -> None:
-        content = b"" if body is None else json.dumps(body).encode()
-        headers = [
-            ("Host", "docker"),
-            ("Content-Type", "application/json"),
-            ("Content-Length", str(len(content))),
-            *([("Connection", "Upgrade"), ("Upgrade", "tcp")] if upgrade else []),
-        ]
-        head = self._http.send(h11.Request(method=method, target=target, headers=headers))
-        await self.stream.send(head + self._http.send(h11.Data(content)))
-        self._http.send(h11.EndOfMessage())
-        response = await self._next()
-        if not isinstance(response, h11.Response | h11.InformationalResponse):
-            raise anyio.EndOfStream
-        self.headers = dict(response.headers)
-        if response.status_code >= 300:
-            raise Refused(response.status_code, _reason(await self._content()))
-        if upgrade and response.status_code != 101:
-            raise Refused(response.status_code, "it, or a proxy before it, does not allow attach")
-
-    async def json(self) -> Any:
-        return json.loads(await self._content() or b"null")
-
-    async def receive(self) -> bytes:
-        """The next piece of the body, or nothing at its end."""
-        event = await self._next()
-        return bytes(event.data) if isinstance(event, h11.Data) else b""
-
-    async def _content(self) -> bytes:
-        content = bytearray()
-        while piece := await self.receive():
-            content += piece
-        return bytes(content)
-
-    async def _next(self) -> object:
-        while (event := self._http.next_event()) is h11.NEED_DATA:
-            self._http.receive_data(await self.stream.receive())
-        return event
-
-
-def _reason(content: bytes) -> str:
-    text = content.decode("utf-8", "replace")
-    with contextlib.suppress(ValueError, TypeError, KeyError):
-        text = str(json.loads(text)["message"])
-    return " ".join(text.split())[:500].rstrip(".")
+        self.code, self.reason = code, reason
 
 
 retried = tenacity.retry(
-    retry=tenacity.retry_if_exception(lambda e: isinstance(e, Unreachable) and e.passing),
+    retry=tenacity.retry_if_exception(lambda e: isinstance(e, EngineSilent) and e.passing),
     wait=tenacity.wait_random_exponential(multiplier=0.1, max=0.5),
     stop=tenacity.stop_after_attempt(4),
     reraise=True,
@@ -122,33 +59,54 @@ retried = tenacity.retry(
 async def call(address: Address, method: str, target: str, body: object = None) -> Any:
     """Make one request and return its JSON, riding out a brief fault."""
     async with request(address, method, target, body) as reply:
-        return await reply.json()
+        return json.loads(await reply.aread() or b"null")
 
 
 @contextlib.asynccontextmanager
 async def request(
     address: Address, method: str, target: str, body: object = None
-) -> AsyncIterator[Reply]:
+) -> AsyncIterator[Response]:
     """Make one request, for a caller that reads the headers or a body that does not end."""
-    reply = Reply(await connect(address))
-    try:
+    async with connected(address) as stream:
         with _explained(address, repeatable=method != "POST"):
-            await reply.ask(method, target, body, upgrade=False)
-            yield reply
-    finally:
-        await anyio.aclose_forcefully(reply.stream)
+            yield await ask(stream, method, target, body, {"Content-Type": "application/json"})
 
 
-async def upgrade(address: Address, target: str) -> Reply:
-    """Turn a connection into a raw stream, which the caller closes."""
-    reply = Reply(await connect(address))
-    try:
-        with _explained(address, repeatable=False):
-            await reply.ask("POST", target, None, upgrade=True)
-    except BaseException:
-        await anyio.aclose_forcefully(reply.stream)
-        raise
+async def upgrade(address: Address, stream: ByteStream, target: str) -> AsyncNetworkStream:
+    """Turn a connection into a raw stream. Read from the result, which has its first bytes."""
+    with _explained(address, repeatable=False):
+        reply = await ask(stream, "POST", target, None, {"Connection": "Upgrade", "Upgrade": "tcp"})
+    if reply.status != 101:
+        raise EngineRefused(reply.status, "it, or a proxy before it, does not allow attach")
+    upgraded: AsyncNetworkStream = reply.extensions["network_stream"]
+    return upgraded
+
+
+async def ask(
+    stream: ByteStream, method: str, target: str, body: object, headers: dict[str, str]
+) -> Response:
+    content = b"" if body is None else json.dumps(body).encode()
+    head = {"Host": "docker", "Content-Length": str(len(content)), **headers}
+    sent = httpcore2.Request(
+        method, f"http://docker{target}", headers=[*head.items()], content=content
+    )
+    connection = httpcore2.AsyncHTTP11Connection(sent.url.origin, _Carrier(stream))
+    reply = await connection.handle_async_request(sent)
+    if reply.status >= 300:
+        text = (await reply.aread()).decode("utf-8", "replace")
+        with contextlib.suppress(ValueError, TypeError, KeyError):
+            text = str(json.loads(text)["message"])
+        raise EngineRefused(reply.status, " ".join(text.split())[:500].rstrip("."))
     return reply
+
+
+def header(reply: Response, name: bytes) -> str:
+    return next((value.decode() for key, value in reply.headers if key.lower() == name), "")
+
+
+def sent_at(reply: Response) -> float:
+    """By the engine's clock, rounded down to the second."""
+    return parsedate_to_datetime(header(reply, b"date")).timestamp()
 
 
 @contextlib.contextmanager
@@ -157,70 +115,91 @@ def _explained(address: Address, repeatable: bool) -> Iterator[None]:
         with anyio.fail_after(_REPLY_SECONDS):
             yield
     except TimeoutError:
-        raise Unreachable(
+        raise EngineSilent(
             f"The Docker engine at {address.url} gave no answer in {_REPLY_SECONDS} s. "
             "Check its load and its log."
         ) from None
-    except (*STREAM_ERRORS, h11.RemoteProtocolError, json.JSONDecodeError):
+    except (*STREAM_ERRORS, httpcore2.ProtocolError, json.JSONDecodeError):
         tls = "" if address.url.startswith("unix:") else ", DOCKER_TLS_VERIFY and DOCKER_CERT_PATH"
-        raise Unreachable(
+        raise EngineSilent(
             f"The Docker engine at {address.url} broke off its answer. Check its log{tls}.",
             passing=repeatable,
         ) from None
 
 
-async def connect(address: Address) -> ByteStream:
+@contextlib.asynccontextmanager
+async def connected(address: Address) -> AsyncIterator[ByteStream]:
     try:
         with anyio.fail_after(_CONNECT_SECONDS):
-            return await _dial(address)
-    except PermissionError:
-        raise Unreachable(
+            stream = await dial(address)
+    except STREAM_ERRORS as error:
+        raise _not_reached(address, error) from None
+    try:
+        yield stream
+    finally:
+        with shielded():
+            await anyio.aclose_forcefully(stream)
+
+
+def _not_reached(address: Address, error: Exception) -> EngineSilent:
+    if isinstance(error, PermissionError):
+        return EngineSilent(
             f"You may not use the Docker engine at {address.url}. "
             "Join its group (`sudo usermod -aG docker $USER`) and log in again."
-        ) from None
-    except ssl.SSLError as error:
-        raise Unreachable(
+        )
+    if isinstance(error, ssl.SSLError):
+        return EngineSilent(
             f"TLS with the Docker engine at {address.url} failed: {error.reason}. "
             f"Check the certificates in {address.certificates} (DOCKER_CERT_PATH)."
-        ) from None
-    except STREAM_ERRORS as error:
-        if getattr(error, "errno", None) == errno.EMFILE:
-            raise Unreachable(
-                "This process has too many files open to reach the Docker engine. "
-                "Run fewer sandboxes at once, or raise `ulimit -n`."
-            ) from None
-        raise Unreachable(
-            f"No Docker engine answers at {address.url}. Start it, correct DOCKER_HOST, "
-            "or unset that and run `orchestrator engine start` as root.",
-            passing=not isinstance(error, TimeoutError),
-        ) from None
+        )
+    if getattr(error, "errno", None) == errno.EMFILE:
+        return EngineSilent(
+            "This process has too many files open to reach the Docker engine. "
+            "Run fewer sandboxes at once, or raise `ulimit -n`."
+        )
+    return EngineSilent(
+        f"No Docker engine answers at {address.url}. Start it, correct DOCKER_HOST, "
+        "or unset that and run `orchestrator engine start` as root.",
+        passing=not isinstance(error, TimeoutError),
+    )
 
 
-async def _dial(address: Address) -> ByteStream:
-    if address.url.startswith("unix://"):
-        return await _dial_unix(address.url.removeprefix("unix://"))
-    url = urlsplit(address.url)
-    host, port = url.hostname or "", url.port or 0
-    if not address.certificates:
-        return await anyio.connect_tcp(host, port)
-    context = tls_context(address.certificates)
-    return await anyio.connect_tcp(host, port, ssl_context=context, tls_standard_compatible=False)
+async def dial(address: Address) -> ByteStream:
+    """We dial, because httpcore2 takes AnyIO's own Unix streams and cannot half-close.
 
-
-async def _dial_unix(path: str) -> ByteStream:
-    """anyio's own Unix streams log a stray error when a read is cancelled just as data arrives."""
-    connection = socket.socket(socket.AF_UNIX)
-    try:
+    Those streams log a stray error whenever a read is cancelled just as data arrives.
+    """
+    if address.url.startswith("tcp://"):
+        url = urlsplit(address.url)
+        host, port = url.hostname or "", url.port or 0
+        if not address.certificates:
+            return await anyio.connect_tcp(host, port)
+        tls = tls_context(address.certificates)
+        return await anyio.connect_tcp(host, port, ssl_context=tls, tls_standard_compatible=False)
+    with contextlib.ExitStack() as unless_returned, shielded():  # nothing in here can stall
+        connection = unless_returned.enter_context(socket.socket(socket.AF_UNIX))
         connection.setblocking(False)
-        connection.connect(path)  # which succeeds or fails at once
-    except OSError:
-        connection.close()
-        raise
-    stream = await SocketStream.from_socket(connection)
-    # A stream made this way reads ahead without limit until one read has had to wait.
-    async with contextlib.AsyncExitStack() as unless_returned:
-        unless_returned.push_async_callback(anyio.aclose_forcefully, stream)
-        with anyio.move_on_after(0):
+        connection.connect(address.url.removeprefix("unix://"))
+        stream = await SocketStream.from_socket(connection)
+        # A stream made this way reads ahead without limit until one read has had to wait.
+        with anyio.move_on_after(0), contextlib.suppress(*STREAM_ERRORS):
             await stream.receive()
         unless_returned.pop_all()
     return stream
+
+
+class _Carrier(AsyncNetworkStream):
+    """Lends a connection to httpcore2. Whoever dialled it closes it."""
+
+    def __init__(self, stream: ByteStream) -> None:
+        self._stream = stream
+
+    async def read(self, max_bytes: int, timeout: float | None = None) -> bytes:
+        return await self._stream.receive(max_bytes)
+
+    async def write(self, buffer: bytes, timeout: float | None = None) -> None:
+        if buffer:
+            await self._stream.send(buffer)
+
+    async def aclose(self) -> None:
+        pass

@@ -9,6 +9,7 @@ import struct
 import anyio
 from anyio.abc import ByteStream
 from anyio.streams.tls import TLSStream
+from httpcore2 import AsyncNetworkStream
 
 _HEADER = struct.Struct(">BxxxI")  # which stream, and how many bytes of it follow
 _STDOUT = 1
@@ -47,10 +48,10 @@ class Frames:
 
 
 class Attachment(ByteStream):
-    def __init__(self, connection: ByteStream, already_read: bytes) -> None:
-        self._connection = connection
+    def __init__(self, connection: ByteStream, upgraded: AsyncNetworkStream) -> None:
+        self._connection, self._upgraded = connection, upgraded
         self._frames = Frames()
-        self._stdout = self._frames.feed(already_read)
+        self._stdout = b""
         self.ended = False
 
     @property
@@ -60,7 +61,7 @@ class Attachment(ByteStream):
     async def receive(self, max_bytes: int = 65536) -> bytes:
         while not self._stdout:
             try:
-                self._stdout = self._frames.feed(await self._connection.receive(_READ))
+                self._stdout = self._frames.feed(await self._upgraded.read(_READ))
             except (anyio.EndOfStream, anyio.BrokenResourceError, OSError):
                 self.ended = True  # a reset is how the engine ends it when stdin is unread
                 raise anyio.EndOfStream from None

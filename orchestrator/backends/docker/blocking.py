@@ -1,11 +1,11 @@
-"""docker-py, for the slow jobs, kept from handing the engine more logins than a job needs."""
+"""docker-py, for pulls and builds, kept from handing the engine more logins than a job needs."""
 
 import json
 import logging
 import ssl
 import warnings
 from collections.abc import Iterator
-from typing import IO, Any
+from typing import IO
 
 import docker
 from docker import auth
@@ -14,11 +14,10 @@ from requests.adapters import HTTPAdapter
 
 from orchestrator.backends.docker.address import Address, docker_settings, tls_context
 from orchestrator.errors import ConfigError
+from orchestrator.guard.isolation.wanted import Json
 from orchestrator.text import one_line
 
 log = logging.getLogger(__name__)
-
-Json = dict[str, Any]
 
 # It warns of a missing credential helper and then raises, which `login_for` reports.
 warnings.filterwarnings("ignore", module="docker.credentials.store")

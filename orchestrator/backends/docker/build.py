@@ -15,6 +15,8 @@ from pathlib import Path
 from typing import IO
 from urllib.request import getproxies_environment
 
+from docker.utils import parse_repository_tag
+
 from orchestrator.backends.docker import base_image, binary, blocking, image, proxies
 from orchestrator.backends.docker.address import docker_settings
 from orchestrator.backends.docker.engine import Engine
@@ -41,8 +43,6 @@ def build(
             log.info("Building the sandbox image %s. This is done once.", name)
             _run(engine, base_id or base_image.default(engine, fresh=fresh), name, fresh)
         if tag:
-            from docker.utils import parse_repository_tag
-
             engine.api.tag(name, *parse_repository_tag(tag), force=True)
         return tag or name
 
@@ -62,12 +62,12 @@ def _one_at_a_time() -> Iterator[None]:
 
 
 def _run(engine: Engine, base_id: str, name: str, fresh: bool) -> None:
-    route = _route(engine)
+    network = _network(engine)
     query = {
         "t": name,
-        "buildargs": json.dumps({"BASE": base_id, **route.variables}),
+        "buildargs": json.dumps({"BASE": base_id, **network.variables}),
         # The private engine has no bridge.
-        "networkmode": "host" if engine.private or route.host_network else "default",
+        "networkmode": "host" if engine.private or network.host_network else "default",
         "nocache": str(fresh),
         "forcerm": "True",
     }
@@ -84,13 +84,13 @@ def _run(engine: Engine, base_id: str, name: str, fresh: bool) -> None:
                 raise _failure(error, list(last_lines))
 
 
-def _route(engine: Engine) -> proxies.Route:
+def _network(engine: Engine) -> proxies.BuildNetwork:
     configured = docker_settings().get("proxies") or {}
     for_engine = configured.get(engine.url) or configured.get("default") or {}
-    route = proxies.for_build(getproxies_environment(), for_engine, engine.local)
-    if route.notice:
-        log.warning("%s", route.notice)
-    return route
+    network = proxies.for_build(getproxies_environment(), for_engine, engine.local)
+    if network.notice:
+        log.warning("%s", network.notice)
+    return network
 
 
 def _failure(error: str, last_lines: list[str]) -> OrchestratorError:

@@ -1,105 +1,69 @@
-"""Starts one hardened container and hands over its pipe.
+"""Starts one hardened container, hands over its pipe, and removes it.
 
 Nothing runs until the engine's record of the container has been checked. However a launch ends,
 by an error, a cancellation or the death of this process, it leaves no container behind.
 """
 
-import asyncio
-import contextlib
-import functools
 import logging
-import secrets
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, suppress
+from dataclasses import replace
+from typing import Self
 
 import anyio
-import tenacity
 from anyio.lowlevel import RunVar
 from anyio.streams.buffered import BufferedByteReceiveStream
 
 from orchestrator.backends import ownership, seccomp
-from orchestrator.backends.base import Isolation, Launch
+from orchestrator.backends.base import Isolation, begin, warn_once
 from orchestrator.backends.docker import api, diagnosis, image, watchdog
-from orchestrator.backends.docker.address import Address, find
+from orchestrator.backends.docker.address import Address
 from orchestrator.backends.docker.attach import Attachment
-from orchestrator.backends.docker.engine import Engine, describe
-from orchestrator.backends.teardown import to_its_end
-from orchestrator.config import SandboxConfig
+from orchestrator.backends.docker.engine import Engine, described, removal, with_runtime
+from orchestrator.backends.docker.find_image import find_image
 from orchestrator.config.base import MIB
 from orchestrator.config.limits import Limits
-from orchestrator.errors import ConfigError, OrchestratorError, SandboxError
-from orchestrator.guard.isolation import gvisor, hardening
-from orchestrator.guard.isolation.hardening import Json
-from orchestrator.guard.isolation.verification import weaknesses
+from orchestrator.errors import OrchestratorError, SandboxError
+from orchestrator.guard.isolation import docker_check, docker_request, gvisor
+from orchestrator.guard.isolation.wanted import Json, Wanted
+from orchestrator.tasks import shielded
 
 log = logging.getLogger(__name__)
-
-PREFIX = "orchestrator-"
 
 # An engine given a hundred jobs at once finishes them all late. In turns, most finish early.
 _AT_ONCE = 16
 _REMOVAL_SECONDS = 60  # on an engine that answers; one that is gone is given up at once
 _FAREWELL_SECONDS = 8
 _EXIT_SECONDS = 3
-_DIAGNOSIS_SECONDS = 5
-_SHOW_KERNEL = Launch(["/bin/sh", "-c", "cat /proc/version"], lifetime=60)
+_TRIAL_SECONDS = 60
+_SHOW_KERNEL = ("/bin/sh", "-c", "cat /proc/version")
 
 _starts: RunVar[anyio.Semaphore] = RunVar("starts")
 _removals: RunVar[anyio.Semaphore] = RunVar("removals")
-_engines: dict[Address, Engine] = {}
 # An engine that shuts down removes a container but not its volume. The next launch does that.
 _stranded: dict[Address, list[str]] = {}
 
 
-async def launch(config: SandboxConfig, what: Launch) -> "DockerContainer":
-    async with _turn(_starts):
+@asynccontextmanager
+async def launch(wanted: Wanted) -> AsyncIterator["DockerContainer"]:
+    async with AsyncExitStack() as stack:
         try:
-            engine = await _engine_with(config.runtime)
-            await _remove_stranded(engine)
-            container = DockerContainer(engine, config, await _is_gvisor(engine, config))
-            if "memory" in config.limits.model_fields_set:
-                _warn_if_lowered(config.limits.memory, container.limits.memory)
-            await container.start(what)
+            async with _turn(_starts):
+                engine = await with_runtime(wanted.runtime)
+                for volume in _stranded.pop(engine.address, []):
+                    with suppress(OrchestratorError):  # then it is left to `gc`
+                        await engine.call("DELETE", f"/volumes/{volume}")
+                container = DockerContainer(engine, wanted, await _is_gvisor(engine, wanted))
+                _warn_if_lowered(wanted.limits, container.limits)
+                await stack.enter_async_context(container.running())
         except SandboxError:
-            _engines.clear()  # it may have been replaced or set up anew
+            described.clear()  # it may have been replaced or set up anew
             raise
         except OSError as error:
             raise SandboxError(
                 f"Cannot start a sandbox: {error.strerror}. Run fewer at once, or raise `ulimit`."
             ) from None
-    return container
-
-
-@functools.cache
-def _warn_if_lowered(asked: int, given: int) -> None:
-    if given < asked:
-        log.warning(
-            "limits.memory is %d MiB, but the engine can spare only %d MiB, so that is the limit. "
-            "Give the engine more memory, or lower the setting.",
-            asked // MIB,
-            given // MIB,
-        )
-
-
-async def _is_gvisor(engine: Engine, config: SandboxConfig) -> bool:
-    """If the engine cannot say, an empty sandbox is asked for its kernel, once."""
-    runtime = config.runtime or engine.info["DefaultRuntime"]
-    if (known := gvisor.by_record(engine.info["Runtimes"][runtime])) is not None:
-        return known
-    if runtime not in engine.tried_runtimes:
-        trial = DockerContainer(engine, config.changed(limits=Limits()), gvisor=None)
-        await trial.start(_SHOW_KERNEL)
-        try:
-            with anyio.fail_after(_SHOW_KERNEL.lifetime):
-                line = await BufferedByteReceiveStream(trial.pipe).receive_until(b"\n", 4096)
-        except (TimeoutError, anyio.IncompleteRead, anyio.DelimiterNotFound):
-            raise await trial.diagnose() or SandboxError(
-                f"A container under the runtime {runtime!r} did not name its kernel. "
-                "Check that runtime, or set `runtime` to another."
-            ) from None
-        else:
-            engine.tried_runtimes[runtime] = gvisor.by_kernel(line.decode(errors="replace"))
-        finally:
-            await trial.destroy()
-    return engine.tried_runtimes[runtime]
+        yield container
 
 
 def _turn(queue: RunVar[anyio.Semaphore]) -> anyio.Semaphore:
@@ -108,164 +72,120 @@ def _turn(queue: RunVar[anyio.Semaphore]) -> anyio.Semaphore:
     return queue.get()
 
 
-async def _remove_stranded(engine: Engine) -> None:
-    for volume in _stranded.pop(engine.address, []):
-        with contextlib.suppress(OrchestratorError):  # then it is left to `gc`
-            await engine.call("DELETE", f"/volumes/{volume}")
+def _warn_if_lowered(asked: Limits, given: Limits) -> None:
+    if "memory" in asked.model_fields_set and given.memory < asked.memory:
+        warn_once(
+            f"limits.memory is {asked.memory // MIB} MiB, but the engine can spare only "
+            f"{given.memory // MIB} MiB, so that is the limit. "
+            "Give the engine more memory, or lower the setting."
+        )
 
 
-async def _engine_with(runtime: str | None) -> Engine:
-    """The engine, which is asked about itself only once unless it seems to lack the runtime."""
-    address = find()
-    engine = _engines.get(address)
-    if engine is None or (runtime and runtime not in engine.info["Runtimes"]):
-        engine = _engines[address] = await describe(address)
-    if runtime and runtime not in engine.info["Runtimes"]:
-        register = "`orchestrator engine start`" if engine.private else "`sudo runsc install`"
-        mend = f"Set `runtime` to one of {', '.join(sorted(engine.info['Runtimes']))}."
-        if runtime == "runsc":  # it may be there under another name
-            mend += f" Or install gVisor (`apt-get install runsc`) and register it with {register}."
-        raise ConfigError(f"The engine at {engine.url} has no runtime {runtime!r}. {mend}")
-    return engine
+async def _is_gvisor(engine: Engine, wanted: Wanted) -> bool:
+    """If the engine cannot say, an empty sandbox is asked for its kernel, once."""
+    runtime = wanted.runtime or engine.info["DefaultRuntime"]
+    if (known := gvisor.by_record(engine.info["Runtimes"][runtime])) is not None:
+        return known
+    if runtime not in engine.tried_runtimes:
+        empty = replace(wanted, command=_SHOW_KERNEL, lifetime=_TRIAL_SECONDS, limits=Limits())
+        async with DockerContainer(engine, empty, gvisor=None).running() as trial:
+            try:
+                with anyio.fail_after(_TRIAL_SECONDS):
+                    line = await BufferedByteReceiveStream(trial.pipe).receive_until(b"\n", 4096)
+            except (TimeoutError, anyio.IncompleteRead, anyio.DelimiterNotFound):
+                raise await trial.diagnose() or SandboxError(
+                    f"A container under the runtime {runtime!r} did not name its kernel. "
+                    "Check that runtime, or set `runtime` to another."
+                ) from None
+            engine.tried_runtimes[runtime] = gvisor.by_kernel(line.decode(errors="replace"))
+    return engine.tried_runtimes[runtime]
 
 
 class DockerContainer:
     pipe: Attachment
     isolation: Isolation
 
-    def __init__(self, engine: Engine, config: SandboxConfig, gvisor: bool | None) -> None:
+    def __init__(self, engine: Engine, wanted: Wanted, gvisor: bool | None) -> None:
         """`gvisor` is None for the trial that finds that out."""
-        self.limits = hardening.fitted(config.limits, engine.info)
-        self._engine = engine
-        self._config = config
-        self._gvisor = gvisor
-        # We choose the name, so that we can remove it even if we never hear that it was made.
-        self._name = f"{PREFIX}{secrets.token_hex(8)}"
+        self.limits = docker_request.fitted(wanted.limits, engine.info)
+        self._engine, self._wanted, self._gvisor = engine, wanted, gvisor
+        self._name = ownership.new_name()
         self._path = f"/containers/{self._name}"
-        self._creation: asyncio.Task[Json] | None = None
         self._volumes: list[str] = []
-        self._started = False
-        self._destruction: asyncio.Task[None] | None = None
+        self._started = self._removed = False
 
-    async def start(self, what: Launch) -> None:
-        engine, config = self._engine, self._config
-        asked = hardening.request(
-            config,
-            what,
-            image=await image.resolve(engine, config.image),
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[Self]:
+        engine, wanted = self._engine, self._wanted
+        begin("find image")
+        asked = docker_request.request(
+            wanted,
+            image=await find_image(engine, wanted.image),
             info=engine.info,
-            seccomp=seccomp.load(config.seccomp, engine.architecture),
-            marks=ownership.labels(what.lifetime),
+            seccomp=seccomp.load(wanted.seccomp, engine.architecture),
+            marks=ownership.labels(wanted.lifetime),
             gvisor=bool(self._gvisor),
         )
-        with watchdog.watching(engine.address, engine.target(_removal(self._name))):
-            try:
-                await self._create(asked)
-                await self._attach()  # first, or the earliest output would be lost
-                await engine.call("POST", f"{self._path}/start")
-                self._started = True
-            except BaseException:
-                await self.destroy()
-                raise
+        attach = engine.target(f"{self._path}/attach?stream=1&stdin=1&stdout=1&stderr=1")
+        async with AsyncExitStack() as stack:
+            watch = stack.enter_context(ExitStack())
+            watch.enter_context(
+                watchdog.watching(engine.address, engine.target(removal(self._name)))
+            )
+            stack.push_async_callback(self._remove)
+            begin("create")
+            await self._create(asked)
+            begin("attach")  # first, or the earliest output would be lost
+            stream = await stack.enter_async_context(api.connected(engine.address))
+            self.pipe = Attachment(stream, await api.upgrade(engine.address, stream, attach))
+            begin("start")
+            await engine.call("POST", f"{self._path}/start")
+            self._started = True
+            watch.close()
+            yield self
+
+    async def diagnose(self) -> OrchestratorError | None:
+        if self._removed:
+            return None
+        return await diagnosis.ask(self._engine, self.isolation.container, self.pipe, self.limits)
 
     async def _create(self, asked: Json) -> None:
         engine = self._engine
-        # The engine finishes a creation that we abandon, so `destroy` must be able to wait for it.
-        self._creation = asyncio.create_task(
-            engine.call("POST", f"/containers/create?name={self._name}", asked)
-        )
-        warnings = (await asyncio.shield(self._creation)).get("Warnings") or []
+        with shielded():  # the engine finishes a creation that we abandon, after our removal
+            made = await engine.call("POST", f"/containers/create?name={self._name}", asked)
         applied = await engine.call("GET", f"{self._path}/json")
-        if found := weaknesses(asked, applied, warnings, engine.info):
-            raise SandboxError(
-                f"The engine would run a weaker sandbox than was asked for: {'; '.join(found)}. "
-                "Mend the engine's settings or kernel, or use another engine."
-            )
+        verdict = docker_check.judge(asked, applied, made.get("Warnings") or [], engine.info)
+        if not verdict.allowed:
+            raise SandboxError(f"{verdict.reason} {verdict.mend}")
         self._volumes = [one["Name"] for one in applied["Mounts"] if one["Type"] == "volume"]
         self.isolation = Isolation(
             backend="docker",
             container=applied["Id"],
-            image=self._config.image or image.default_name(),
+            image=self._wanted.image or image.default_name(),
             image_digest=applied["Image"],
             runtime=applied["HostConfig"]["Runtime"],
-            seccomp=self._config.seccomp,
+            seccomp=self._wanted.seccomp,
             gvisor=bool(self._gvisor),
         )
 
-    async def _attach(self) -> None:
-        target = self._engine.target(f"{self._path}/attach?stream=1&stdin=1&stdout=1&stderr=1")
-        reply = await api.upgrade(self._engine.address, target)
-        self.pipe = Attachment(reply.stream, reply.trailing)
-
-    async def diagnose(self) -> OrchestratorError | None:
-        if self._destruction:
-            return None  # all that the engine would tell of is our own kill
-        try:
-            with anyio.fail_after(_DIAGNOSIS_SECONDS):
-                wait = 2 if self.pipe.ended else 0.5
-                events = await diagnosis.recent_events(self._engine, self.isolation.container, wait)
-                if not events:  # all is well, or a restart made the engine forget
-                    await self._engine.call("GET", f"{self._path}/json")
-        except api.Refused as refusal:
-            return self._engine_lost() if refusal.code == 404 else None
-        except (api.Unreachable, TimeoutError):
-            return self._engine_lost()
-        spare = hardening.spare_memory(self._engine.info)
-        return diagnosis.explain(events, self.pipe.stderr, self.limits, spare)
-
-    def _engine_lost(self) -> SandboxError:
-        return SandboxError(
-            f"The Docker engine at {self._engine.url} stopped, hung or restarted during the run. "
-            "Check its log, then resume the run or start it again."
-        )
-
-    async def destroy(self) -> None:
-        self._destruction = self._destruction or asyncio.create_task(self._remove())
-        await to_its_end(self._destruction)
-
     async def _remove(self) -> None:
+        self._removed, engine = True, self._engine
         try:
-            if hasattr(self, "pipe"):
-                await self.pipe.aclose()
-            async with _turn(_removals):
-                # The engine finishes removing one that has run, whether or not we stay to see it.
-                with (
-                    anyio.move_on_after(_FAREWELL_SECONDS)
-                    if self._started
-                    else anyio.fail_after(_REMOVAL_SECONDS)
-                ):
-                    await self._settle()
-                    await remove(self._engine, self._name)
+            with shielded():
+                async with _turn(_removals):
+                    if not self._started:
+                        with anyio.fail_after(_REMOVAL_SECONDS):
+                            return await engine.remove(self._name)
+                    # The engine finishes removing one that has run, whether or not we stay.
+                    with anyio.move_on_after(_FAREWELL_SECONDS):
+                        await self._let_gvisor_exit()
+                        await engine.remove(self._name)
         except (OrchestratorError, OSError):
-            _stranded.setdefault(self._engine.address, []).extend(self._volumes)
+            _stranded.setdefault(engine.address, []).extend(self._volumes)
             log.warning("The engine may still hold %s. If so, run `orchestrator gc`.", self._name)
 
-    async def _settle(self) -> None:
-        """Wait for what a removal must not overtake."""
-        with contextlib.suppress(OrchestratorError):
-            if self._creation:
-                await self._creation
-            # A gVisor sandbox that is killed while it exits can stall containerd for a minute.
-            if self._started and self._gvisor is not False:
-                with anyio.move_on_after(_EXIT_SECONDS):
-                    await self._engine.call("POST", f"{self._path}/wait?condition=removed")
-
-
-@tenacity.retry(
-    # A conflict means that the engine is already removing it.
-    retry=tenacity.retry_if_exception(lambda e: isinstance(e, api.Refused) and e.code == 409),
-    wait=tenacity.wait_random_exponential(multiplier=0.02, max=0.5),
-    stop=tenacity.stop_after_delay(_REMOVAL_SECONDS),
-    reraise=True,
-)
-async def remove(engine: Engine, name: str) -> None:
-    """Return once the container and its volume are gone, whoever removed them."""
-    try:
-        await engine.call("DELETE", _removal(name))
-    except api.Refused as refusal:
-        if refusal.code != 404:
-            raise
-
-
-def _removal(name: str) -> str:
-    return f"/containers/{name}?force=1&v=1"
+    async def _let_gvisor_exit(self) -> None:
+        """A gVisor sandbox that is killed while it exits can stall containerd for a minute."""
+        if self._gvisor is not False:
+            with anyio.move_on_after(_EXIT_SECONDS), suppress(OrchestratorError):
+                await self._engine.call("POST", f"{self._path}/wait?condition=removed")

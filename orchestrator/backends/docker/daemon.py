@@ -26,7 +26,6 @@ from orchestrator.errors import ConfigError, SandboxError
 
 log = logging.getLogger(__name__)
 
-
 _PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _PATIENCE = 60  # seconds; dockerd gives its containers 15 to stop
 
@@ -57,14 +56,13 @@ class Daemon:
                 return False
             self._run.mkdir(exist_ok=True)
             self._run.chmod(0o711)
-            try:
+            with contextlib.ExitStack() as unless_started:
+                unless_started.callback(self._shut_down)
                 if not self._containerd.running():
                     self._containerd.configure(self._containerd_settings())
                     self._containerd.start("--config")
                 self._dockerd.start("--config-file", wrapper=_spare_system_bridge())
-            except BaseException:
-                self._shut_down()
-                raise
+                unless_started.pop_all()
             self.link.unlink(missing_ok=True)
             self.link.symlink_to(self._dockerd.socket)
             return True

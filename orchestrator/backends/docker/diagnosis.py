@@ -5,53 +5,76 @@ memory while the container ran on. Inspecting the container does neither.
 """
 
 import json
+from contextlib import aclosing
 from urllib.parse import urlencode
 
 import anyio
 
+from orchestrator.backends.base import out_of_memory
 from orchestrator.backends.docker import api
+from orchestrator.backends.docker.attach import Attachment
 from orchestrator.backends.docker.engine import Engine
-from orchestrator.backends.faults import out_of_memory
 from orchestrator.config.limits import Limits
 from orchestrator.errors import OrchestratorError, SandboxError
-from orchestrator.guard.isolation.hardening import Json
+from orchestrator.guard.isolation.docker_request import spare_memory
+from orchestrator.guard.isolation.wanted import Json
 from orchestrator.text import one_line
 
+_DIAGNOSIS_SECONDS = 5
 _RECENT = 10  # seconds within which a kill for memory explains the fault that we are asked about
 _KILLED = 137
 
 
-async def recent_events(engine: Engine, container: str, wait: float) -> list[Json]:
-    """What just happened, waiting up to `wait` seconds for an event that settles the question."""
+async def ask(
+    engine: Engine, container: str, pipe: Attachment, limits: Limits
+) -> OrchestratorError | None:
+    try:
+        with anyio.fail_after(_DIAGNOSIS_SECONDS):
+            seen = await _recent_events(engine, container, wait=2 if pipe.ended else 0.5)
+            if not seen:  # all is well, or a restart made the engine forget
+                await engine.call("GET", f"/containers/{container}/json")
+    except (api.EngineRefused, api.EngineSilent, TimeoutError) as error:
+        if isinstance(error, api.EngineRefused) and error.code != 404:
+            return None
+        return SandboxError(
+            f"The Docker engine at {engine.url} stopped, hung or restarted during the run. "
+            "Check its log, then resume the run or start it again."
+        )
+    return _explain(seen, pipe.stderr, limits, spare_memory(engine.info))
+
+
+async def _recent_events(engine: Engine, container: str, wait: float) -> dict[str, Json]:
+    """What just happened, by action, waiting up to `wait` seconds for what settles the question."""
     filters = {"container": [container], "event": ["oom", "kill", "die"]}
     target = engine.target(f"/events?{urlencode({'since': 1, 'filters': json.dumps(filters)})}")
-    events: list[Json] = []
-    async with api.request(engine.address, "GET", target) as reply:
-        unread = b""
+    seen: dict[str, Json] = {}
+    unread = b""
+    async with (
+        api.request(engine.address, "GET", target) as reply,
+        aclosing(reply.aiter_stream()) as pieces,
+    ):
         with anyio.move_on_after(wait) as patience:
-            while not any(event["Action"] == "oom" for event in events):
-                if not (piece := await reply.receive()):
+            while "oom" not in seen:
+                if (piece := await anext(pieces, None)) is None:
                     raise anyio.EndOfStream
                 *lines, unread = (unread + piece).split(b"\n")
                 for event in map(json.loads, lines):
-                    if event["Action"] != "oom" or event["time"] >= reply.time - _RECENT:
-                        events.append(event)
+                    if event["Action"] != "oom" or event["time"] >= api.sent_at(reply) - _RECENT:
+                        seen[event["Action"]] = event["Actor"]["Attributes"]
                     if event["Action"] == "die":  # news of the cause can trail the death
                         patience.deadline = anyio.current_time() + 0.25
-    return events
+    return seen
 
 
-def explain(
-    events: list[Json], stderr: bytes, limits: Limits, spare_memory: int
+def _explain(
+    seen: dict[str, Json], stderr: bytes, limits: Limits, spare: int
 ) -> OrchestratorError | None:
-    """The fault that these events show, if they show one. Pure."""
-    seen = {event["Action"]: event["Actor"]["Attributes"] for event in events}
     if "kill" in seen and "die" in seen:
         return SandboxError(
             "The container was killed through the engine: by `docker kill`, `docker rm`, "
             "`orchestrator gc` or the engine's own shutdown. Resume the run, or start it again."
         )
-    if "oom" in seen and limits.memory >= spare_memory:
+    if "oom" in seen and limits.memory >= spare:
         return out_of_memory(limits, "That is all that the engine can spare: give it more.")
     if "oom" in seen:
         return out_of_memory(limits)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 import contextlib
 import socket
 from collections.abc import Iterator
@@ -11,15 +10,21 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
+import anyio
+import tenacity
+
 from orchestrator.backends.docker import api
 from orchestrator.backends.docker.address import PRIVATE_LABEL, Address, find
-from orchestrator.errors import SandboxError
+from orchestrator.errors import ConfigError, SandboxError
 
 if TYPE_CHECKING:
     import docker
 
 _OLDEST_API = (1, 41)  # Docker 20.10, the first with a private cgroup namespace
 _ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64"}
+
+described: dict[Address, Engine] = {}
+"""The engines that sandboxes have used. Asking one about itself would slow every start."""
 
 
 @dataclass(frozen=True)
@@ -41,6 +46,10 @@ class Engine:
         return _ARCHITECTURES.get(name, name)
 
     @property
+    def runtimes(self) -> str:
+        return ", ".join(sorted(self.info["Runtimes"]))
+
+    @property
     def private(self) -> bool:
         return PRIVATE_LABEL in (self.info.get("Labels") or ())
 
@@ -59,6 +68,21 @@ class Engine:
 
     async def call(self, method: str, path: str, body: object = None) -> Any:
         return await api.call(self.address, method, self.target(path), body)
+
+    @tenacity.retry(
+        # A conflict means that the engine is already removing it.
+        retry=tenacity.retry_if_exception(lambda error: getattr(error, "code", None) == 409),
+        wait=tenacity.wait_random_exponential(multiplier=0.02, max=0.5),
+        stop=tenacity.stop_after_delay(60),
+        reraise=True,
+    )
+    async def remove(self, container: str) -> None:
+        """Return once the container and its volume are gone, whoever removed them."""
+        try:
+            await self.call("DELETE", removal(container))
+        except api.EngineRefused as refusal:
+            if refusal.code != 404:
+                raise
 
     @cached_property
     def api(self) -> docker.APIClient:
@@ -82,6 +106,25 @@ class Engine:
             self.api.close()
 
 
+def removal(container: str) -> str:
+    return f"/containers/{container}?force=1&v=1"
+
+
+async def with_runtime(runtime: str | None) -> Engine:
+    """The engine to use, which is asked about itself again only if it seems to lack the runtime."""
+    address = find()
+    engine = described.get(address)
+    if engine is None or (runtime and runtime not in engine.info["Runtimes"]):
+        engine = described[address] = await describe(address)
+    if runtime and runtime not in engine.info["Runtimes"]:
+        register = "`orchestrator engine start`" if engine.private else "`sudo runsc install`"
+        mend = f"Set `runtime` to one of {engine.runtimes}."
+        if runtime == "runsc":  # it may be there under another name
+            mend += f" Or install gVisor (`apt-get install runsc`) and register it with {register}."
+        raise ConfigError(f"The engine at {engine.url} has no runtime {runtime!r}. {mend}")
+    return engine
+
+
 async def describe(address: Address) -> Engine:
     version = await _api_version(address)
     if tuple(map(int, version.split("."))) < _OLDEST_API:
@@ -92,10 +135,10 @@ async def describe(address: Address) -> Engine:
 @api.retried
 async def _api_version(address: Address) -> str:
     async with api.request(address, "GET", "/_ping") as reply:
-        return reply.headers.get(b"api-version", b"0").decode()
+        return api.header(reply, b"api-version") or "0"
 
 
 def connect(address: Address | None = None) -> Engine:
     """The engine that sandboxes would use, or an error that says how to get one. Blocks."""
     with ThreadPoolExecutor(1) as thread:  # this thread may be running a loop already
-        return thread.submit(asyncio.run, describe(address or find())).result()
+        return thread.submit(anyio.run, describe, address or find()).result()

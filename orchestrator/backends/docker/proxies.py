@@ -12,13 +12,13 @@ _KINDS = ("http", "https", "no")
 
 
 @dataclass(frozen=True)
-class Route:
+class BuildNetwork:
     variables: dict[str, str]
     host_network: bool = False
     notice: str | None = None
 
 
-def for_build(host: Mapping[str, str], docker: Mapping[str, str], local: bool) -> Route:
+def for_build(host: Mapping[str, str], docker: Mapping[str, str], local: bool) -> BuildNetwork:
     """`host` has this machine's proxies by scheme, and `docker` those of Docker's config.json.
 
     `local` says that the engine can give a build this machine's network.
@@ -28,12 +28,12 @@ def for_build(host: Mapping[str, str], docker: Mapping[str, str], local: bool) -
     reachable = _off_loopback(theirs) | _off_loopback(ours)
     stranded = {kind: url for kind, url in (theirs | ours).items() if kind not in reachable}
     if not stranded:
-        return Route(variables(reachable))
+        return BuildNetwork(variables(reachable))
     problem = f"The proxy for {' and '.join(stranded)} is on this machine's loopback"
     if local:
         notice = f"{problem}, so the build shares this machine's network."
-        return Route(variables(reachable | stranded), True, notice)
-    return Route(
+        return BuildNetwork(variables(reachable | stranded), True, notice)
+    return BuildNetwork(
         variables(reachable),
         notice=f"{problem}, which a build on this engine cannot reach, so it goes without. If it "
         "needs one, set `proxies` in Docker's config.json to an address that containers can reach.",

@@ -4,13 +4,14 @@ The engine removes only containers that have started. For that short time a shel
 from the owner; if the pipe ends, the owner is dead, and the shell runs this module.
 """
 
-import asyncio
 import contextlib
 import os
 import subprocess
 import sys
 from collections.abc import Iterator
 from pathlib import Path
+
+import anyio
 
 from orchestrator.backends.docker import api
 from orchestrator.backends.docker.address import Address
@@ -38,11 +39,11 @@ def watching(address: Address, removal: str) -> Iterator[None]:
 async def _remove(removal: str, url: str, certificates: str) -> None:
     address = Address(url, Path(certificates) if certificates else None)
     for _ in range(20):  # the engine may still be creating it
-        with contextlib.suppress(api.Refused):
+        with contextlib.suppress(api.EngineRefused):
             await api.call(address, "DELETE", removal)
             return
-        await asyncio.sleep(0.25)
+        await anyio.sleep(0.25)
 
 
 if __name__ == "__main__":
-    asyncio.run(_remove(*sys.argv[1:]))
+    anyio.run(lambda: _remove(*sys.argv[1:]))

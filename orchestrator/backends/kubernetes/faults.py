@@ -1,11 +1,16 @@
-"""Turns what the cluster says into one line with the mend. No I/O."""
+"""Turns what the cluster or a pod says into one line with the mend. No I/O."""
 
-from orchestrator.backends.faults import out_of_memory
-from orchestrator.backends.kubernetes.manifest import Json
-from orchestrator.config import SandboxConfig
+from collections.abc import Iterator
+
+from orchestrator.backends.base import out_of_memory
+from orchestrator.config.base import MIB
+from orchestrator.config.limits import Limits
 from orchestrator.errors import ConfigError, LimitError, OrchestratorError, SandboxError, Status
+from orchestrator.guard.isolation.pod_check import PodReport
+from orchestrator.guard.isolation.wanted import Json, Wanted
 from orchestrator.text import one_line
 
+_ROUNDING = MIB  # to whole pages
 _PULL_FAILURES = {"ErrImagePull", "ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull"}
 _CREATE_FAILURES = {"CreateContainerError", "CreateContainerConfigError", "RunContainerError"}
 _IMAGE_MEND = "`image` must be one that `orchestrator image build` made for the nodes' processor."
@@ -74,8 +79,8 @@ def cannot_start(pod: Json) -> SandboxError | None:
     return None
 
 
-def too_slow(pod: Json, warnings: list[Json], config: SandboxConfig) -> SandboxError:
-    waited = f"within {config.kubernetes.start_timeout:g} s"
+def too_slow(pod: Json, warnings: list[Json], seconds: float) -> SandboxError:
+    waited = f"within {seconds:g} s"
     if reason := unschedulable(pod):
         return SandboxError(
             f"No node took the pod {waited}: {reason}. Add nodes, or lower "
@@ -92,7 +97,29 @@ def too_slow(pod: Json, warnings: list[Json], config: SandboxConfig) -> SandboxE
     )
 
 
-def ended(pod: Json | None, config: SandboxConfig, stderr: bytes = b"") -> OrchestratorError | None:
+def shortfalls(report: PodReport, wanted: Wanted) -> Iterator[str]:
+    """The limits that will not bind as they are set. The node's own memory still does."""
+    memory = wanted.limits.memory
+    if memory > report.memory + _ROUNDING:
+        yield (
+            f"limits.memory is {memory // MIB} MiB, but the node has only {report.memory // MIB} "
+            "MiB, so it would run out first and evict pods. Lower limits.memory."
+        )
+    unsized = [
+        path
+        for path, asked in wanted.memory_folders.items()
+        # A tmpfs with no size may report 0.
+        if asked < memory and not 0 < report.sizes.get(path, 0) <= asked + _ROUNDING
+    ]
+    if unsized:
+        yield (
+            f"This pod's runtime gave no size limit to {', '.join(unsized)}, as gVisor's shim "
+            f"does. Only limits.memory ({memory // MIB} MiB) bounds what is written there, and "
+            "reaching that ends the sandbox."
+        )
+
+
+def ended(pod: Json | None, limits: Limits, stderr: bytes = b"") -> OrchestratorError | None:
     """Why the pod has ended, or None while it lives. `pod` is None if it no longer exists."""
     if pod and (eviction := _eviction(pod)):
         return eviction
@@ -108,7 +135,7 @@ def ended(pod: Json | None, config: SandboxConfig, stderr: bytes = b"") -> Orche
     if terminated.get("exitCode") == 0:  # as the guest does when its pipe is cut
         return lost()
     if terminated.get("reason") == "OOMKilled":
-        return out_of_memory(config.limits)
+        return out_of_memory(limits)
     if terminated.get("reason") == "StartError":
         message = quote(terminated.get("message", ""))
         return SandboxError(f"The container did not start: {message}. {_IMAGE_MEND}")

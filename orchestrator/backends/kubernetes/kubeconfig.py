@@ -11,7 +11,7 @@ from urllib.parse import quote
 
 import yaml  # type: ignore[import-untyped]
 
-from orchestrator.backends.kubernetes.manifest import Json
+from orchestrator.guard.isolation.wanted import Json
 
 _LISTS = {"clusters": "cluster", "contexts": "context", "users": "user"}
 _PATHS = {"certificate-authority", "client-certificate", "client-key", "tokenFile"}

@@ -7,13 +7,14 @@ The node drops unread output when the session's process ends, and still reports 
 lost here because that process is the guest, which stays until the host closes the pipe.
 """
 
-import asyncio
 import socket
 from contextlib import suppress
 
 import aiohttp
 import anyio
 from anyio.abc import ByteStream
+
+from orchestrator.tasks import shielded
 
 # Each message of v5.channel.k8s.io begins with one of these.
 _STDIN, _STDOUT, _STDERR, _EXIT, _CLOSE = b"\x00", b"\x01", b"\x02", b"\x03", b"\xff"
@@ -33,7 +34,6 @@ class ExecPipe(ByteStream):
         self._session = session
         self._unread = b""
         self._exited = False
-        self._keepalive = asyncio.create_task(self._keep_alive())
 
     async def receive(self, max_bytes: int = 65536) -> bytes:
         while not self._unread:
@@ -55,15 +55,20 @@ class ExecPipe(ByteStream):
     async def send_eof(self) -> None:
         await self._send(_CLOSE + _STDIN)
 
+    async def keep_alive(self) -> None:
+        """Empty messages, not pings: under back pressure a pong would wait behind the data."""
+        with suppress(anyio.BrokenResourceError):
+            while True:
+                await anyio.sleep(_KEEPALIVE_SECONDS)
+                await self._send(_STDIN)
+
     async def aclose(self) -> None:
         """Cut the connection. A polite close would wait on a process that may never read."""
-        self._keepalive.cancel()
         if connection := self._session.get_extra_info("socket"):
             with suppress(OSError):
                 connection.shutdown(socket.SHUT_RDWR)
-        with anyio.move_on_after(1, shield=True):
+        with shielded(1):
             await self._session.close()
-            await asyncio.wait([self._keepalive])
 
     async def _next(self) -> bytes:
         try:
@@ -85,10 +90,3 @@ class ExecPipe(ByteStream):
             await self._session.send_bytes(message)
         except _BROKEN as error:
             raise anyio.BrokenResourceError from error
-
-    async def _keep_alive(self) -> None:
-        """Empty messages, not pings: under back pressure a pong would wait behind the data."""
-        with suppress(anyio.BrokenResourceError):
-            while True:
-                await asyncio.sleep(_KEEPALIVE_SECONDS)
-                await self._send(_STDIN)

@@ -1,89 +1,134 @@
-"""Starts one pod and hands over its pipe.
+"""Starts one pod, hands over its pipe, and deletes it.
 
 The pipe is handed over only after the pod as admitted has been checked and its network shown to be
 closed. A launch that fails or is cancelled deletes its pod; if this process dies, the pod ends.
 """
 
-import asyncio
 import functools
 import logging
-import secrets
-from contextlib import aclosing, suppress
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, aclosing, asynccontextmanager, suppress
+from dataclasses import replace
+from importlib.resources import files
+from typing import Self
 
 import anyio
 
 from orchestrator.backends import ownership
-from orchestrator.backends.base import Isolation, Launch
-from orchestrator.backends.faults import out_of_memory
-from orchestrator.backends.kubernetes import faults, manifest, report
-from orchestrator.backends.kubernetes.api import Api
-from orchestrator.backends.kubernetes.manifest import Json
+from orchestrator.backends.base import Isolation, begin, out_of_memory, warn_once
+from orchestrator.backends.kubernetes import faults
+from orchestrator.backends.kubernetes.api import LABELS, Api
 from orchestrator.backends.kubernetes.pipe import ExecPipe
-from orchestrator.backends.teardown import to_its_end
-from orchestrator.config import SandboxConfig
+from orchestrator.config.kubernetes import KubernetesSettings
 from orchestrator.config.limits import Limits
 from orchestrator.errors import ConfigError, OrchestratorError, SandboxError
-from orchestrator.guard.isolation import admission, gvisor
-from orchestrator.text import one_line
+from orchestrator.guard.isolation import gvisor, pod_check, pod_request
+from orchestrator.guard.isolation.wanted import Json, Wanted
+from orchestrator.guard.verdict import Denied, Verdict
+from orchestrator.layout import PYTHON
+from orchestrator.tasks import background
 
 log = logging.getLogger(__name__)
 
+_UNCLAIMED_SECONDS = 60  # a live host connects within a second or two of the pod's start
 _REPORT_SECONDS = 60  # the network probe takes five at most, but a busy node is slow to exec
 _DIAGNOSIS_SECONDS = 6  # the kubelet looks at its containers once a second, then tells the server
 _REMOVAL_SECONDS = 15
 
 _PIPE_ENDED = (anyio.EndOfStream, anyio.BrokenResourceError)
+# An autoscaler would otherwise evict a sandbox in mid-run to empty its node.
+_STAY = {
+    "cluster-autoscaler.kubernetes.io/safe-to-evict": "false",
+    "karpenter.sh/do-not-disrupt": "true",
+}
 
 
-async def launch(config: SandboxConfig, what: Launch) -> "Pod":
-    # We choose the name, so that we can delete the pod even if we never hear that it was made.
-    name = f"orchestrator-{secrets.token_hex(8)}"
-    asked = manifest.build(config, what, name, ownership.labels(manifest.lifetime(config, what)))
-    if config.limits.processes != Limits().processes:
-        _warn_once("A pod cannot apply limits.processes. Set podPidsLimit on the nodes' kubelets.")
-    pod = Pod(await Api.connect(config.kubernetes), config, name)
-    try:
-        await pod.start(asked)
-    except BaseException:
-        await pod.destroy()
-        raise
-    return pod
+@asynccontextmanager
+async def launch(wanted: Wanted, settings: KubernetesSettings) -> AsyncIterator["Pod"]:
+    async with AsyncExitStack() as stack:
+        try:
+            asked = manifest(wanted, settings)
+            if wanted.limits.processes != Limits().processes:
+                warn_once(
+                    "A pod cannot apply limits.processes. Set podPidsLimit on the nodes' kubelets."
+                )
+            api = await stack.enter_async_context(aclosing(await Api.connect(settings)))
+            pod = await stack.enter_async_context(Pod(api, wanted, settings, asked).running())
+        except Denied as denial:
+            raise _refusal(denial.verdict) from None
+        yield pod
 
 
-@functools.cache
-def _warn_once(message: str) -> None:
-    log.warning("%s", message)
+def manifest(wanted: Wanted, settings: KubernetesSettings) -> Json:
+    """The pod to ask for. Its command waits behind inside/first.py."""
+    if not wanted.image:
+        raise ConfigError(
+            "The Kubernetes back end needs `image`, because a cluster cannot use the local one. "
+            "Run `orchestrator image build`, push the result to your registry and set `image`."
+        )
+    marks = ownership.labels(pod_request.deadline(wanted, settings))
+    metadata = {"name": ownership.new_name(), "labels": LABELS, "annotations": marks | _STAY}
+    patience = str(min(_UNCLAIMED_SECONDS, settings.start_timeout))
+    command = (*_program("first"), patience, *wanted.command)
+    return pod_request.request(replace(wanted, command=command), settings, metadata)
 
 
 class Pod:
     pipe: ExecPipe
     isolation: Isolation
 
-    def __init__(self, api: Api, config: SandboxConfig, name: str) -> None:
-        self._api, self._config, self._name = api, config, name
-        self.limits = config.limits
+    def __init__(self, api: Api, wanted: Wanted, settings: KubernetesSettings, asked: Json) -> None:
+        self.limits = wanted.limits
+        self._api, self._wanted, self._settings, self._asked = api, wanted, settings, asked
+        self._name: str = asked["metadata"]["name"]
         self._kills_reported = 0
-        self._destruction: asyncio.Task[None] | None = None
+        self._deleted = False
 
-    async def start(self, asked: Json) -> None:
-        admitted = await self._api.create(asked)
-        _require_unchanged(asked, admitted)
-        running = await self._wait_until_running(admitted)
-        _require_unchanged(asked, running)  # a controller may have changed it since
-        seen = await self._connect()
-        if refusal := report.refusal(seen):
-            raise ConfigError(refusal)
-        for shortfall in report.shortfalls(seen, self._config):
-            _warn_once(shortfall)
-        self.isolation = _isolation(running, seen)
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[Self]:
+        try:
+            begin("create")
+            admitted = await self._api.create(self._asked)
+            _require(pod_check.judge_admission(self._asked, admitted))
+            begin("start")
+            running = await self._wait_until_running(admitted)
+            # A controller may have changed it since.
+            _require(pod_check.judge_admission(self._asked, running))
+            begin("attach")
+            self.pipe = ExecPipe(await self._api.execute(self._name, _program("hand_over")))
+            async with self.pipe, background(self.pipe.keep_alive):
+                seen = pod_check.read_report(await self._report())
+                _require(pod_check.judge_report(seen))
+                for shortfall in faults.shortfalls(seen, self._wanted):
+                    warn_once(shortfall)
+                self.isolation = _isolation(running, seen)
+                yield self
+        finally:
+            await self._delete()
+
+    async def diagnose(self) -> OrchestratorError | None:
+        if self._deleted:
+            return None
+        with anyio.move_on_after(_DIAGNOSIS_SECONDS):
+            try:
+                if not self.pipe.ended and await self._killed_for_memory():
+                    return out_of_memory(self.limits)
+                async with aclosing(self._api.follow(self._name)) as changes:
+                    async for pod in changes:
+                        fault = faults.ended(pod, self.limits, self.pipe.stderr)
+                        if fault or not self.pipe.ended:
+                            return fault
+            except OrchestratorError as error:
+                return error
+        return faults.lost() if self.pipe.ended else None
 
     async def _wait_until_running(self, pod: Json) -> Json:
         warned = False
-        with anyio.move_on_after(self._config.kubernetes.start_timeout):
+        with anyio.move_on_after(self._settings.start_timeout):
             async with aclosing(self._api.follow(self._name)) as changes:
                 async for change in changes:
                     pod = change or pod
-                    if fault := faults.ended(change, self._config) or faults.cannot_start(pod):
+                    if fault := faults.ended(change, self.limits) or faults.cannot_start(pod):
                         raise fault
                     if faults.running(pod):
                         return pod
@@ -93,72 +138,51 @@ class Pod:
         warnings = []
         with anyio.move_on_after(_DIAGNOSIS_SECONDS), suppress(OrchestratorError):
             warnings = await self._api.warnings(self._name)
-        raise faults.too_slow(pod, warnings, self._config)
+        raise faults.too_slow(pod, warnings, self._settings.start_timeout)
 
-    async def _connect(self) -> report.Report:
-        self.pipe = ExecPipe(await self._api.execute(self._name, manifest.program("hand_over")))
-        try:
-            with anyio.fail_after(_REPORT_SECONDS):
-                line = await self.pipe.receive_line(2**14)
-        except (*_PIPE_ENDED, TimeoutError):
-            raise await self.diagnose() or SandboxError(
-                "The pod did not report on its network. Check the node's health."
-            ) from None
-        return report.read(line)
-
-    async def diagnose(self) -> OrchestratorError | None:
-        if self._destruction:
-            return None  # all that the cluster would tell of is our own delete
-        with anyio.move_on_after(_DIAGNOSIS_SECONDS):
-            try:
-                if not self.pipe.ended and await self._killed_for_memory():
-                    return out_of_memory(self._config.limits)
-                async with aclosing(self._api.follow(self._name)) as changes:
-                    async for pod in changes:
-                        fault = faults.ended(pod, self._config, self.pipe.stderr)
-                        if fault or not self.pipe.ended:
-                            return fault
-            except OrchestratorError as error:
-                return error
-        return faults.lost() if self.pipe.ended else None
+    async def _report(self) -> bytes:
+        with suppress(*_PIPE_ENDED), anyio.move_on_after(_REPORT_SECONDS):
+            return await self.pipe.receive_line(2**14)
+        raise await self.diagnose() or SandboxError(
+            "The pod did not report on its network. Check the node's health."
+        )
 
     async def _killed_for_memory(self) -> bool:
         """Whether there is a new kill. A pod's status tells of one only if the whole pod died."""
         with suppress(OrchestratorError, ValueError, *_PIPE_ENDED):
-            session = await self._api.execute(self._name, manifest.program("oom_kills"))
-            async with ExecPipe(session) as answer:
-                kills = int(await answer.receive_line(20))
+            async with ExecPipe(await self._api.execute(self._name, _program("oom_kills"))) as said:
+                kills = int(await said.receive_line(20))
             earlier, self._kills_reported = self._kills_reported, kills
             return kills > earlier
         return False
 
-    async def destroy(self) -> None:
-        self._destruction = self._destruction or asyncio.create_task(self._remove())
-        await to_its_end(self._destruction)
-
-    async def _remove(self) -> None:
+    async def _delete(self) -> None:
+        self._deleted = True
         try:
-            if hasattr(self, "pipe"):
-                await self.pipe.aclose()
             if self._api.may_have_made_pod:
-                with anyio.fail_after(_REMOVAL_SECONDS):
+                with anyio.fail_after(_REMOVAL_SECONDS, shield=True):
                     await self._api.delete(self._name)
         except (OrchestratorError, TimeoutError):
             log.warning("Could not delete the pod %s. Run `orchestrator gc`.", self._name)
-        finally:
-            await self._api.aclose()
 
 
-def _require_unchanged(asked: Json, admitted: Json) -> None:
-    if found := admission.differences(asked, admitted):
-        raise ConfigError(
-            f"Refused a pod that the cluster's admission rules changed: "
-            f"{one_line(', '.join(found), 400)}. Exempt the namespace "
-            f"{admitted['metadata']['namespace']} from the webhook or policy that does so."
-        )
+@functools.cache
+def _program(name: str) -> tuple[str, ...]:
+    """The command that runs one of the files in `inside`."""
+    source = files(__package__).joinpath("inside", f"{name}.py").read_text(encoding="utf-8")
+    return PYTHON, "-I", "-S", "-c", source
 
 
-def _isolation(pod: Json, seen: report.Report) -> Isolation:
+def _require(verdict: Verdict) -> None:
+    if not verdict.allowed:
+        raise _refusal(verdict)
+
+
+def _refusal(verdict: Verdict) -> ConfigError:
+    return ConfigError(f"{verdict.reason} {verdict.mend}")
+
+
+def _isolation(pod: Json, seen: pod_check.PodReport) -> Isolation:
     spec = pod["spec"]
     profile = spec["securityContext"]["seccompProfile"]
     return Isolation(

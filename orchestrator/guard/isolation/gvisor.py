@@ -1,14 +1,15 @@
-"""Tells whether a runtime is gVisor. Its name shows nothing, since anyone may choose that. Pure."""
+"""Tells whether a runtime is gVisor. Its name shows nothing, since anyone may choose that."""
 
 import posixpath
-from typing import Any
+
+from orchestrator.guard.isolation.wanted import Json
 
 _PROGRAMS = {"runsc": True, "runc": False, "crun": False}
 _FEATURES = "org.opencontainers.runtime-spec.features"
 _MADE_UP_BUILD = "#1 SMP Sun Jan 10 15:06:54 PST 2016"  # all that older releases give away
 
 
-def by_record(record: dict[str, Any]) -> bool | None:
+def by_record(record: Json) -> bool | None:
     """By a runtime's entry in `docker info`. None for a wrapper, or a shim, which has no path."""
     if "org.opencontainers.runc.version" in (record.get("status") or {}).get(_FEATURES, ""):
         return False

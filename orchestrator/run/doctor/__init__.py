@@ -5,16 +5,12 @@ A check passes only on evidence: one that cannot be carried out fails, or is rep
 
 from collections.abc import AsyncIterator
 
+from orchestrator import backends
+from orchestrator.backends.base import Check
 from orchestrator.config import SandboxConfig
 from orchestrator.egress.echo import Mask
 from orchestrator.errors import OrchestratorError
-from orchestrator.run.doctor import isolation, live, setup
-from orchestrator.run.doctor.check import Check
-
-__all__ = ["Check", "examine"]
-
-_LIMITS = {"memory limit": live.memory, "disk limit": live.disk, "process limit": live.processes}
-_NO_PROBES = Check("probes", "skip", "they need a sandbox that starts")
+from orchestrator.run.doctor import setup, subject, walls
 
 
 async def examine(config: SandboxConfig) -> AsyncIterator[Check]:
@@ -22,31 +18,32 @@ async def examine(config: SandboxConfig) -> AsyncIterator[Check]:
     key, mask = await setup.key(config)
     yield key
     yield await setup.records(config)
-    # A cluster shows its image and runtime only by starting a pod, which comes next.
-    checks = await setup.engine(config) if config.backend == "docker" else []
-    for check in checks:
-        yield check
-    if any(check.status == "fail" for check in checks):
-        yield _NO_PROBES
-        return
+    no_probes = Check("probes", "skip", "they need a sandbox that starts")
     try:
-        checks = await look_inside(config, mask)
+        backend = backends.chosen(config)
+        for check in (checks := await backend.examine()):
+            yield check
+        if any(check.status == "fail" for check in checks):
+            yield no_probes
+            return
+        for check in await look_inside(config, mask):
+            yield check
     except OrchestratorError as error:
         yield Check("sandbox", "fail", str(error))
-        yield _NO_PROBES
+        yield no_probes
         return
-    for check in checks:
-        yield check
-    for name, probe in _LIMITS.items():
+    for name, trial in subject.LIMITS.items():
         try:
-            yield await probe(config)
+            why = backend.left_to_others().get(name)
+            yield Check(name, "skip", why) if why else await trial(config)
         except OrchestratorError as error:
             yield Check(name, "fail", str(error))
 
 
 async def look_inside(config: SandboxConfig, key: Mask | None) -> list[Check]:
-    async with live.subject(config) as box:
-        agent, seen = await live.agent(box), await live.look(box)
+    async with subject.started(config) as box:
+        agent, seen = await box.agent(), await box.look()
     applied = box.container.isolation
     started = f"started on {applied.backend} from {applied.image}, runtime {applied.runtime}"
-    return [Check("sandbox", "pass", started), agent, *isolation.checks(seen, applied, key)]
+    judged = walls.checks(seen, applied, backends.chosen(config), key)
+    return [Check("sandbox", "pass", started), agent, *judged]

@@ -3,6 +3,7 @@
 import asyncio
 from contextlib import AsyncExitStack, aclosing
 
+import anyio
 import pytest
 
 from orchestrator.backends import launch
@@ -16,16 +17,37 @@ from orchestrator.wire.guest import BOOT_COMMAND, Guest
 
 class Cluster:
     def __init__(self, stack):
-        self._stack = stack
+        self._stack, self._blocks = stack, {}
 
     async def api(self, namespace="orchestrator"):
         api = await Api.connect(KubernetesSettings(namespace=namespace))
         return await self._stack.enter_async_context(aclosing(api))
 
     async def launch(self, command=BOOT_COMMAND, lifetime=600, **settings):
-        pod = await launch(SandboxConfig.load(**settings), Launch(command, lifetime))
-        self._stack.push_async_callback(pod.destroy)
+        """The pod's block is in a task of its own, because a fixture ends in another task."""
+        config, started, scope = (
+            SandboxConfig.load(**settings),
+            asyncio.Future(),
+            anyio.CancelScope(),
+        )
+
+        async def keep():
+            with scope:
+                async with launch(config, Launch(command, lifetime)) as pod:
+                    started.set_result(pod)
+                    await anyio.sleep_forever()
+
+        task = asyncio.create_task(keep())
+        await asyncio.wait([task, started], return_when=asyncio.FIRST_COMPLETED)
+        pod = started.result() if started.done() else task.result()
+        self._blocks[pod] = scope, task
+        self._stack.push_async_callback(self.leave, pod)
         return pod
+
+    async def leave(self, pod):
+        scope, task = self._blocks[pod]
+        scope.cancel()
+        await task
 
     async def boot(self, **settings):
         pod = await self.launch(**settings)

@@ -42,7 +42,7 @@ async def test_a_full_quota(cluster):
     first = await cluster.launch(**settings)
     with pytest.raises(SandboxError, match=r"exceeded quota.*raise the ResourceQuota"):
         await cluster.launch(**settings)
-    await first.destroy()
+    await cluster.leave(first)
     await cluster.launch(**settings)
 
 

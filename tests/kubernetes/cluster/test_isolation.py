@@ -4,8 +4,8 @@ import subprocess
 
 import pytest
 
-from orchestrator.backends.kubernetes import manifest
 from orchestrator.errors import ConfigError
+from orchestrator.guard.isolation import pod_request
 
 
 async def test_the_pod_is_hardened_inside(cluster, runtime, caplog):
@@ -89,7 +89,7 @@ async def test_a_pod_that_admission_changed_is_refused(cluster):
 
 async def test_a_pod_that_can_fill_the_nodes_disk_is_refused(cluster, monkeypatch, runtime):
     """A folder such as the node mounts for an image's VOLUME, and the usual termination log."""
-    build = manifest.build
+    build = pod_request.request
 
     def with_node_files(*arguments):
         pod = build(*arguments)
@@ -99,7 +99,7 @@ async def test_a_pod_that_can_fill_the_nodes_disk_is_refused(cluster, monkeypatc
         container["terminationMessagePath"] = "/termination-log"
         return pod
 
-    monkeypatch.setattr(manifest, "build", with_node_files)
+    monkeypatch.setattr(pod_request, "request", with_node_files)
     with pytest.raises(ConfigError, match=r"disk at /data, /termination-log\. .*VOLUME"):
         await cluster.launch(runtime=runtime)
 

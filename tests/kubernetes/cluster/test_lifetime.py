@@ -6,12 +6,14 @@ import sys
 import anyio
 import pytest
 
+from orchestrator import backends
 from orchestrator.backends.base import Launch
-from orchestrator.backends.kubernetes import gc, manifest
 from orchestrator.backends.kubernetes.api import Api
 from orchestrator.backends.kubernetes.pipe import ExecPipe
+from orchestrator.backends.kubernetes.pod import manifest
 from orchestrator.config import SandboxConfig
 from orchestrator.errors import Status
+from orchestrator.guard.isolation import pod_request
 
 HOST = """
 import asyncio, sys
@@ -22,12 +24,12 @@ from orchestrator.wire.guest import BOOT_COMMAND, Guest
 
 async def main():
     config = SandboxConfig.load(kubernetes={"namespace": sys.argv[1]})
-    pod = await launch(config, Launch(sys.argv[2:] or BOOT_COMMAND, 600))
-    if not sys.argv[2:]:
-        guest = await Guest.boot(pod.pipe, config.limits, lifetime=600)
-        await guest.spawn(["sleep", "600"])
-    print(pod.isolation.container, flush=True)
-    await asyncio.sleep(600)
+    async with launch(config, Launch(sys.argv[2:] or BOOT_COMMAND, 600)) as pod:
+        if not sys.argv[2:]:
+            guest = await Guest.boot(pod.pipe, config.limits, lifetime=600)
+            await guest.spawn(["sleep", "600"])
+        print(pod.isolation.container, flush=True)
+        await asyncio.sleep(600)
 
 asyncio.run(main())
 """
@@ -51,15 +53,14 @@ async def test_killing_the_host_leaves_no_running_pod(cluster):
 
 async def test_a_pod_that_nobody_connects_to_ends(cluster):
     config = SandboxConfig.load(kubernetes={"start_timeout": 1})
-    await (await cluster.api()).create(
-        manifest.build(config, Launch(["/bin/sleep", "600"], 600), "unclaimed", {})
-    )
-    pod = await cluster.ended("orchestrator/unclaimed")
+    asked = manifest(backends.wanted(config, Launch(["/bin/sleep", "600"], 600)), config.kubernetes)
+    await (await cluster.api()).create(asked)
+    pod = await cluster.ended(f"orchestrator/{asked['metadata']['name']}")
     assert pod["status"]["containerStatuses"][0]["state"]["terminated"]["exitCode"] == 1
 
 
 async def test_the_deadline_ends_a_process_that_ignores_the_pipe(cluster, monkeypatch):
-    monkeypatch.setattr(manifest, "lifetime", lambda config, what: 15)
+    monkeypatch.setattr(pod_request, "deadline", lambda wanted, settings: 15)
     pod = await cluster.launch(["/bin/sleep", "600"])
     await pod.pipe.aclose()
     await cluster.ended(pod.isolation.container)
@@ -74,41 +75,39 @@ async def test_gc_deletes_a_dead_owners_pod_and_spares_a_live_one(cluster):
     )
     expected = [f"pod {orphan.removeprefix('collected/')}: its owner is gone"]
 
-    assert await gc.collect(config, dry_run=True) == expected
+    assert await backends.chosen(config).collect(dry_run=True) == expected
     assert len(await cluster.names("collected")) == 2
-    assert await gc.collect(config, dry_run=False) == expected
+    assert await backends.chosen(config).collect(dry_run=False) == expected
     assert await cluster.names("collected") == [live.isolation.container.split("/")[1]]
     assert (await cluster.sh(guest, "echo alive")).stdout == b"alive\n"
 
 
 async def test_a_cancelled_launch_leaves_nothing_at_any_stage(cluster, monkeypatch):
-    async def launch():
-        await cluster.launch(kubernetes={"namespace": "cancelled"})
-
-    async def cancel_task(reached):
-        task = asyncio.create_task(launch())
-        await reached.wait()
-        task.cancel()
-        with pytest.raises(asyncio.CancelledError):
-            await task
-
-    async def cancel_scope(reached):  # which, unlike the above, strikes again at every await
-        async with anyio.create_task_group() as group:
-            group.start_soon(launch)
-            await reached.wait()
-            group.cancel_scope.cancel()
-
+    config = SandboxConfig.load(kubernetes={"namespace": "cancelled"})
     tasks = asyncio.all_tasks()
     for owner, stage in [(Api, "create"), (Api, "follow"), (Api, "execute"), (ExecPipe, "receive")]:
-        for cancel in (cancel_task, cancel_scope):
-            reached, real = asyncio.Event(), getattr(owner, stage)
+        for delay in (0, 0.005):
+            scope, real = anyio.CancelScope(), getattr(owner, stage)
 
-            def announce(*arguments, reached=reached, real=real):
-                reached.set()
+            def cancelling(*arguments, scope=scope, real=real, delay=delay):
+                scope.deadline = min(scope.deadline, anyio.current_time() + delay)
                 return real(*arguments)
 
-            with monkeypatch.context() as patch:
-                patch.setattr(owner, stage, announce)
-                await cancel(reached)
+            with monkeypatch.context() as patch, scope:
+                patch.setattr(owner, stage, cancelling)
+                async with backends.launch(config, Launch(["/bin/sleep", "600"], 600)):
+                    await anyio.sleep_forever()
+            assert scope.cancelled_caught, stage
             assert asyncio.all_tasks() == tasks, stage
             assert await cluster.names("cancelled") == [], stage
+
+
+async def test_leaving_deletes_it_and_lets_the_blocks_error_through(cluster):
+    config, error = SandboxConfig.load(), OSError("the caller's own")
+    with anyio.CancelScope() as scope, pytest.raises(OSError) as raised:
+        async with backends.launch(config, Launch(["/bin/sleep", "600"], 600)) as pod:
+            scope.cancel()
+            raise error
+    assert raised.value is error
+    assert pod.isolation.container.split("/")[1] not in await cluster.names("orchestrator")
+    assert await pod.diagnose() is None

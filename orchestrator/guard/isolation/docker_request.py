@@ -1,47 +1,39 @@
-"""Everything that we ask of the engine for a sandbox, each with its reason. Pure.
+"""Everything that we ask of a Docker engine for a sandbox, each with its reason.
 
 Nothing is left to a default that an engine's settings or an image could change, and
-verification.py then checks that the engine recorded every line of it.
+docker_check.py then checks that the engine recorded every line of it.
 """
 
+import json
 import posixpath
-from typing import Any
 
-from orchestrator.backends.base import Launch
-from orchestrator.config import SandboxConfig
 from orchestrator.config.base import MIB
 from orchestrator.config.limits import Limits
+from orchestrator.guard.isolation.wanted import SHARED_MEMORY, Json, Wanted
+from orchestrator.guard.verdict import Denied
 from orchestrator.layout import HOME, HOSTNAME, UID, WORKSPACE
 
-Json = dict[str, Any]
-
-_SHARED_MEMORY = 256 * MIB  # Docker's 64 MiB is too little for a browser or a database
 _ENGINES_OWN_MEMORY = 512 * MIB
 _MOST_TASKS = 2**22  # Linux has no more process ids, and refuses a higher limit
+_MODES = {"/tmp": "1777", HOME: "0700", WORKSPACE: "0755"}
 
 
 def request(
-    config: SandboxConfig,
-    what: Launch,
-    *,
-    image: Json,
-    info: Json,
-    seccomp: str,
-    marks: dict[str, str],
-    gvisor: bool,
+    wanted: Wanted, *, image: Json, info: Json, seccomp: str, marks: dict[str, str], gvisor: bool
 ) -> Json:
     """The body of POST /containers/create. `image` and `info` are the engine's own reports."""
-    runtime = config.runtime or info["DefaultRuntime"]
+    variables = {variable.partition("=")[0] for variable in image["Config"].get("Env") or ()}
     return {
         # By id, so that the image we examined is the one that runs, even if its tag moves.
         "Image": image["Id"],
-        # These override the image's USER, ENTRYPOINT, CMD, WORKDIR, HEALTHCHECK and ENV.
+        # These override the image's USER, ENTRYPOINT, CMD, WORKDIR and HEALTHCHECK.
         "User": f"{UID}:{UID}",
-        "Entrypoint": what.command[:1],
-        "Cmd": what.command[1:],
+        "Entrypoint": list(wanted.command[:1]),
+        "Cmd": list(wanted.command[1:]),
         "WorkingDir": WORKSPACE,
         "Healthcheck": {"Test": ["NONE"]},
-        "Env": _environment(image["Config"].get("Env") or []),
+        # Its variables can hold secrets or ask a runtime for devices. A bare name unsets one.
+        "Env": [f"HOME={HOME}", *sorted(variables - {"HOME", "PATH"})],
         "Hostname": HOSTNAME,
         # The pipe. When our connection ends, however we died, the first process's stdin does.
         "OpenStdin": True,
@@ -50,21 +42,37 @@ def request(
         # What `gc` goes by, should that process ignore the end of its stdin.
         "Labels": marks,
         "HostConfig": {
-            **_privileges(seccomp),
-            **_resources(config, fitted(config.limits, info), gvisor),
-            **_storage(config, list(image["Config"].get("Volumes") or ()), marks),
+            "Privileged": False,
+            "CapDrop": ["ALL"],
+            # A setuid program gains nothing, and only the profile's system calls reach the kernel.
+            "SecurityOpt": ["no-new-privileges", f"seccomp={seccomp}"],
+            # Loopback only. All that leaves goes down the pipe, where the host decides.
+            "NetworkMode": "none",
             # With no network the engine leaves the host name out of /etc/hosts.
             "ExtraHosts": [f"{HOSTNAME}:127.0.0.1"],
+            # No neighbour's shared memory, and no view of the host's cgroup tree.
+            "IpcMode": "private",
+            "CgroupnsMode": "private",
             # Named even when it is the default, so that what we record is what ran.
-            "Runtime": runtime,
+            "Runtime": wanted.runtime or info["DefaultRuntime"],
             # The engine removes the container and its volume without our help.
             "AutoRemove": True,
             # Stdout is the whole conversation, which a log driver would store or ship.
             "LogConfig": {"Type": "none"},
             # The guest must be process 1, which nothing else in the container can signal.
             "Init": False,
+            **_resources(wanted, fitted(wanted.limits, info), gvisor),
+            **_storage(wanted, list(image["Config"].get("Volumes") or ()), marks),
         },
     }
+
+
+def seccomp_option(profile: object) -> str:
+    """A parsed profile, as the engine takes it."""
+    # Docker reads a profile with no default action, such as {}, as "no filter at all".
+    if not isinstance(profile, dict) or not profile.get("defaultAction"):
+        raise Denied("it has no defaultAction", by="seccomp")
+    return json.dumps(profile, separators=(",", ":"))
 
 
 def fitted(limits: Limits, info: Json) -> Limits:
@@ -79,31 +87,10 @@ def spare_memory(info: Json) -> int:
     return (total - min(total // 4, _ENGINES_OWN_MEMORY)) // MIB * MIB
 
 
-def _environment(from_image: list[str]) -> list[str]:
-    """An image's variables can hold secrets or ask a runtime for devices. Only PATH stays."""
-    names = {variable.partition("=")[0] for variable in from_image}
-    # A name with no "=" unsets the variable.
-    return [f"HOME={HOME}", *sorted(names - {"HOME", "PATH"})]
-
-
-def _privileges(seccomp: str) -> Json:
-    return {
-        "Privileged": False,
-        "CapDrop": ["ALL"],
-        # A setuid program gains nothing, and only the profile's system calls reach the kernel.
-        "SecurityOpt": ["no-new-privileges", f"seccomp={seccomp}"],
-        # Loopback only. All that leaves goes down the pipe, where the host decides.
-        "NetworkMode": "none",
-        # No neighbour's shared memory, and no view of the host's cgroup tree.
-        "IpcMode": "private",
-        "CgroupnsMode": "private",
-    }
-
-
-def _resources(config: SandboxConfig, limits: Limits, gvisor: bool) -> Json:
+def _resources(wanted: Wanted, limits: Limits, gvisor: bool) -> Json:
     # A crash must not fill the disk, or hand its memory to the host's core dump handler.
     ulimits = {"core": 0}
-    if config.workspace.storage == "disk":
+    if wanted.workspace_on_disk:
         ulimits["fsize"] = limits.disk  # a volume has no quota, so at least bound each file
     tasks = limits.processes
     if gvisor:
@@ -124,21 +111,16 @@ def _resources(config: SandboxConfig, limits: Limits, gvisor: bool) -> Json:
     }
 
 
-def _storage(config: SandboxConfig, image_volumes: list[str], marks: dict[str, str]) -> Json:
+def _storage(wanted: Wanted, image_volumes: list[str], marks: dict[str, str]) -> Json:
+    sizes = wanted.memory_folders
+    shared = sizes.pop(SHARED_MEMORY)
     # Docker's default of noexec would break every build, and stops no one who has an interpreter.
     writable = f"rw,exec,nosuid,nodev,uid={UID},gid={UID}"
-    scratch = config.limits.scratch
-    tmpfs = {
-        "/tmp": f"{writable},mode=1777,size={scratch}",
-        HOME: f"{writable},mode=0700,size={scratch}",
-    }
-    mounts = []
-    if config.workspace.storage == "disk":
-        # With no name it goes with the container. It takes its owner from the image's folder.
-        mounts.append({"Type": "volume", "Target": WORKSPACE, "VolumeOptions": {"Labels": marks}})
-    else:
-        tmpfs[WORKSPACE] = f"{writable},mode=0755,size={config.limits.disk}"
+    tmpfs = {path: f"{writable},mode={_MODES[path]},size={size}" for path, size in sizes.items()}
     # An image's VOLUME would be writable host disk with no limit. A mount in its place stops that.
-    for path in {posixpath.normpath(path) for path in image_volumes} - {WORKSPACE, *tmpfs}:
+    for path in set(map(posixpath.normpath, image_volumes)) - _MODES.keys():
         tmpfs[path] = "ro,noexec,nosuid,nodev,size=4096"
-    return {"ReadonlyRootfs": True, "Tmpfs": tmpfs, "Mounts": mounts, "ShmSize": _SHARED_MEMORY}
+    # With no name it goes with the container. It takes its owner from the image's folder.
+    volume = {"Type": "volume", "Target": WORKSPACE, "VolumeOptions": {"Labels": marks}}
+    mounts = [volume] if wanted.workspace_on_disk else []
+    return {"ReadonlyRootfs": True, "Tmpfs": tmpfs, "Mounts": mounts, "ShmSize": shared}

@@ -1,4 +1,4 @@
-"""Compares what the engine recorded for a container with what we asked. Pure.
+"""Compares what a Docker engine recorded for a container with what we asked, before it runs.
 
 An engine drops a limit that its kernel lacks, and a plug-in or a proxy before it can rewrite a
 request. Any difference is a weakness: this code does not try to judge which ones are harmless.
@@ -6,7 +6,8 @@ request. Any difference is a weakness: this code does not try to judge which one
 
 from collections.abc import Iterator
 
-from orchestrator.guard.isolation.hardening import Json
+from orchestrator.guard.isolation.wanted import Json
+from orchestrator.guard.verdict import ALLOW, Verdict
 
 # Never asked for. Each would share something of the host's, or undo a limit.
 _MUST_BE_EMPTY = (
@@ -27,14 +28,13 @@ _MUST_BE_EMPTY = (
 )
 
 
-def weaknesses(asked: Json, applied: Json, warnings: list[str], info: Json) -> list[str]:
-    """`applied` is the container's inspect output, `warnings` came from its creation."""
-    return [
-        *(f"it warned: {warning.rstrip('.')}" for warning in warnings),
-        *_engine(info),
-        *_settings(asked, applied),
-        *_additions(asked, applied),
-    ]
+def judge(asked: Json, applied: Json, warnings: list[str], info: Json) -> Verdict:
+    """`applied` is the container's inspect output, and `warnings` came from its creation."""
+    found = [f"it warned: {warning.rstrip('.')}" for warning in warnings]
+    found += [*_engine(info), *_settings(asked, applied), *_additions(asked, applied)]
+    reason = f"The engine would run a weaker sandbox than was asked for: {'; '.join(found)}."
+    mend = "Mend the engine's settings or kernel, or use another engine."
+    return Verdict("deny", reason, "engine", mend) if found else ALLOW
 
 
 def _engine(info: Json) -> Iterator[str]:

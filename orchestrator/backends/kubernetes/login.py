@@ -4,7 +4,6 @@ Loading may run a cloud's login program, so all sandboxes of a process share one
 loaded again each minute to pick up a rotated token.
 """
 
-import asyncio
 import os
 import threading
 import time
@@ -12,6 +11,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+import anyio
+from anyio.to_thread import run_sync
 from kubernetes_asyncio.client import Configuration
 from kubernetes_asyncio.config import load_incluster_config, load_kube_config_from_dict
 
@@ -19,42 +20,42 @@ from orchestrator.backends.kubernetes import kubeconfig
 from orchestrator.errors import ConfigError
 from orchestrator.text import one_line
 
-_FRESH_SECONDS = 60
+FRESH_SECONDS = 60
 _LOGIN_SECONDS = 30
 
-_loaded: dict["Source", tuple[float, "Access"]] = {}
-_loading = threading.Lock()  # not asyncio's, since a process may have several event loops
+_loaded: dict["LoginSource", tuple[float, "ClusterLogin"]] = {}
+_loading = threading.Lock()  # a thread's, since a process may have several event loops
 
 
-class Access(Configuration):
+class ClusterLogin(Configuration):
     impersonation: Sequence[tuple[str, str]] = ()
     """Headers for every request."""
 
 
 @dataclass(frozen=True)
-class Source:
+class LoginSource:
     files: str
     context: str | None
 
     @classmethod
-    def find(cls, context: str | None) -> "Source":
+    def find(cls, context: str | None) -> "LoginSource":
         return cls(os.environ.get("KUBECONFIG") or "~/.kube/config", context)
 
-    async def load(self) -> Access:
-        return self._recent() or await asyncio.to_thread(self._load_once)
+    async def load(self) -> ClusterLogin:
+        return self._recent() or await run_sync(self._load_once, abandon_on_cancel=True)
 
-    def _recent(self) -> Access | None:
+    def _recent(self) -> ClusterLogin | None:
         expiry, configuration = _loaded.get(self, (0, None))
         return configuration if time.monotonic() < expiry else None
 
-    def _load_once(self) -> Access:
+    def _load_once(self) -> ClusterLogin:
         with _loading:
             if not (configuration := self._recent()):
-                configuration = asyncio.run(self._read())
-                _loaded[self] = time.monotonic() + _FRESH_SECONDS, configuration
+                configuration = anyio.run(self._read)
+                _loaded[self] = time.monotonic() + FRESH_SECONDS, configuration
             return configuration
 
-    async def _read(self) -> Access:
+    async def _read(self) -> ClusterLogin:
         listed = [Path(file).expanduser() for file in self.files.split(os.pathsep)]
         found = [file for file in listed if file.is_file()]
         # A kubeconfig or context that was named but is missing must not lead to another cluster.
@@ -64,11 +65,11 @@ class Source:
                 f"There is no kubeconfig at {self.files}. Set KUBECONFIG, or run inside the "
                 "cluster with a service account."
             )
-        configuration = Access()
+        configuration = ClusterLogin()
         try:
             if found:
                 merged, configuration.impersonation = kubeconfig.read(found, self.context)
-                async with asyncio.timeout(_LOGIN_SECONDS):
+                with anyio.fail_after(_LOGIN_SECONDS):
                     await load_kube_config_from_dict(merged, client_configuration=configuration)
             else:
                 load_incluster_config(configuration, try_refresh_token=False)

@@ -1,0 +1,47 @@
+"""The Docker back end, as the rest of the program sees it."""
+
+from contextlib import AbstractAsyncContextManager
+
+from orchestrator.backends.base import Backend, Check, Container
+from orchestrator.backends.docker import container, gc, image
+from orchestrator.backends.docker.address import find
+from orchestrator.backends.docker.engine import describe
+from orchestrator.backends.docker.find_image import find_image
+from orchestrator.config.base import MIB
+from orchestrator.errors import OrchestratorError
+from orchestrator.guard.isolation.docker_request import fitted
+from orchestrator.guard.isolation.wanted import Wanted
+
+
+class DockerBackend(Backend):
+    def launch(self, wanted: Wanted) -> AbstractAsyncContextManager[Container]:
+        return container.launch(wanted)
+
+    async def collect(self, dry_run: bool) -> list[str]:
+        return await gc.collect(self.config, dry_run)
+
+    async def examine(self) -> list[Check]:
+        """The engine, its runtime and its image. A missing default image is built."""
+        try:
+            engine = await describe(find())
+        except OrchestratorError as error:
+            return [Check("engine", "fail", str(error))]
+        config, info = self.config, engine.info
+        limits = fitted(config.limits, info)
+        room = f"a sandbox gets {limits.memory // MIB} MiB and {limits.cpus:g} CPUs"
+        version = f"{info['ServerVersion']} on {engine.architecture}"
+        checks = [Check("engine", "pass", f"{engine.url}: {version}; {room}")]
+        runtime, known = config.runtime or info["DefaultRuntime"], engine.runtimes
+        if runtime in info["Runtimes"]:
+            checks += [Check("runtime", "pass", f"{runtime}; the engine has {known}")]
+        else:
+            mend = "Set `runtime` to one of those, or install it and register it with the engine."
+            checks += [Check("runtime", "fail", f"the engine has no {runtime}, only {known}", mend)]
+        try:
+            await find_image(engine, config.image)
+        except OrchestratorError as error:
+            return [*checks, Check("image", "fail", str(error))]
+        return [*checks, Check("image", "pass", config.image or image.default_name())]
+
+
+BACKEND = DockerBackend
