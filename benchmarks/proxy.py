@@ -16,8 +16,8 @@ from contextlib import asynccontextmanager
 from pathlib import Path
 
 from benchmarks.setting import clean_state
+from orchestrator.backends import launch
 from orchestrator.backends.base import Launch
-from orchestrator.backends.docker.container import launch
 from orchestrator.config import SandboxConfig
 from orchestrator.config.base import GIB, MIB
 from orchestrator.errors import Status
@@ -63,22 +63,18 @@ def serve(pipe):
 
 async def raw_attach(config, size):
     """Bytes a second into a container's stdin, with no frames, guest or proxy."""
-    container = await launch(config, Launch([PYTHON, "-c", SINK, str(size)], LIFETIME))
-    try:
+    async with launch(config, Launch([PYTHON, "-c", SINK, str(size)], LIFETIME)) as container:
         await container.pipe.receive()
         start = time.perf_counter()
         for _ in range(size // MIB):
             await container.pipe.send(BLOCK)
         await container.pipe.receive()
         return size / (time.perf_counter() - start)
-    finally:
-        await container.destroy()
 
 
 @asynccontextmanager
 async def downloader(config, port):
-    container = await launch(config, Launch(BOOT_COMMAND, LIFETIME))
-    try:
+    async with launch(config, Launch(BOOT_COMMAND, LIFETIME)) as container:
         guest = await Guest.boot(container.pipe, config.limits, lifetime=LIFETIME)
         setup = await prepare(guest, config.network, PROXY_PORT)
         run = RunStore(config.records).begin(Principal.local())
@@ -96,8 +92,6 @@ async def downloader(config, port):
         yield download
         await guest.aclose()
         run.finish(Status.DONE)
-    finally:
-        await container.destroy()
 
 
 def resident():

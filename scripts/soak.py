@@ -120,7 +120,7 @@ class Soak:
         if fate == "task cancelled":
             work.cancel()
         await started.wait()
-        with contextlib.suppress(OrchestratorError, api.Refused):  # it has ended already
+        with contextlib.suppress(OrchestratorError, api.EngineRefused):  # it has ended already
             if fate == "container killed":
                 await kills.kill(box.isolation.container)
             elif fate == "agent killed":

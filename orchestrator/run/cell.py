@@ -8,6 +8,7 @@ import asyncio
 import copy
 from typing import TYPE_CHECKING, Self
 
+import anyio
 from anyio.abc import ByteStream
 
 from orchestrator import backends
@@ -31,10 +32,33 @@ if TYPE_CHECKING:
 GRACE_SECONDS = 180
 
 
+class _Lease:
+    """A container's block, in a task of its own."""
+
+    def __init__(self, config: SandboxConfig, what: Launch) -> None:
+        self.started: asyncio.Future[Container] = asyncio.Future()
+        self._scope = anyio.CancelScope()
+        self._task = asyncio.create_task(self._keep(config, what))
+
+    async def _keep(self, config: SandboxConfig, what: Launch) -> None:
+        with self._scope:
+            try:
+                async with backends.launch(config, what) as container:
+                    self.started.set_result(container)
+                    await anyio.sleep_forever()
+            except Exception as error:
+                self.started.set_exception(error)
+
+    async def end(self) -> None:
+        self._scope.cancel()
+        await self._task
+
+
 class Cell:
-    def __init__(self, config: SandboxConfig, container: Container, guest: Guest) -> None:
+    def __init__(self, config: SandboxConfig, lease: _Lease, guest: Guest) -> None:
         self.config = config
-        self.container = container
+        self._lease = lease
+        self.container = lease.started.result()
         self.guest = guest
         self.proxy: Setup | None = None
         self.workspace: Workspace | None = None
@@ -46,18 +70,19 @@ class Cell:
     async def start(cls, config: SandboxConfig, *, idle_seconds: float = 0) -> Self:
         """`idle_seconds` is how long it may have to wait for a run."""
         lifetime = idle_seconds + config.limits.timeout + GRACE_SECONDS
-        container = await backends.launch(config, Launch(BOOT_COMMAND, lifetime))
+        lease = _Lease(config, Launch(BOOT_COMMAND, lifetime))
         guest = None
         try:
+            container = await asyncio.shield(lease.started)
             try:
                 guest = await Guest.boot(container.pipe, config.limits, lifetime=lifetime)
-                cell = cls(config, container, guest)
+                cell = cls(config, lease, guest)
                 await cell._prepare_egress()
                 return cell
             except PipeEnded as error:
                 raise await container.diagnose() or error from None
         except BaseException:
-            await to_its_end(asyncio.create_task(_destroy(guest, container)))
+            await to_its_end(asyncio.create_task(_destroy(guest, lease)))
             raise
 
     async def load(self, source: Source) -> None:
@@ -100,7 +125,7 @@ class Cell:
     async def destroy(self) -> None:
         if self._source:
             self._source.release()
-        await to_its_end(asyncio.create_task(_destroy(self.guest, self.container)))
+        await to_its_end(asyncio.create_task(_destroy(self.guest, self._lease)))
 
     async def _prepare_egress(self) -> None:
         self.guest.environment |= routes.environment(GATEWAY_PORT)
@@ -127,9 +152,9 @@ async def _hang_up(stream: ByteStream) -> None:
     await stream.aclose()
 
 
-async def _destroy(guest: Guest | None, container: Container) -> None:
+async def _destroy(guest: Guest | None, lease: _Lease) -> None:
     try:
         if guest:
             await guest.aclose()
     finally:
-        await container.destroy()
+        await lease.end()

@@ -4,17 +4,17 @@
 """
 
 import asyncio
+import logging
 import os
 import pkgutil
 import signal
 import sys
 
-_DOCKER = "orchestrator.backends.docker"
 STAGES = {
-    "find image": f"{_DOCKER}.image.resolve",
-    "create": f"{_DOCKER}.container.DockerContainer._create",
-    "attach": f"{_DOCKER}.container.DockerContainer._attach",
-    "start": f"{_DOCKER}.engine.Engine.call",
+    "find image": None,  # the back end logs these four as they begin
+    "create": None,
+    "attach": None,
+    "start": None,
     "boot": "orchestrator.wire.guest.Guest.boot",
     "trust the proxy": "orchestrator.proxy.setup.prepare",
     "copy in": "orchestrator.run.cell.Cell.load",
@@ -24,16 +24,26 @@ STAGES = {
 
 
 def interrupt_at(stage, interrupt, patch=setattr):
-    owner, _, name = STAGES[stage].rpartition(".")
-    owner, pending = pkgutil.resolve_name(owner), [interrupt]
-    original = getattr(owner, name)
+    pending = [interrupt]
     here = asyncio._get_running_loop()  # a run's stages are on another loop than its program
 
-    async def interrupted(*arguments, **options):
-        if pending and (stage != "start" or arguments[2].endswith("/start")):
+    def reached():
+        if pending:
             # After the stage has had its first turn, so that its request has gone out.
             loop = asyncio.get_running_loop()
             loop.call_later(0.001, (here or loop).call_soon_threadsafe, pending.pop())
+
+    if STAGES[stage] is None:
+        log = logging.getLogger("orchestrator.backends.base")
+        log.setLevel(logging.DEBUG)
+        patch(log, "filters", [lambda r: getattr(r, "stage", None) != stage or reached()])
+        return
+    owner, _, name = STAGES[stage].rpartition(".")
+    owner = pkgutil.resolve_name(owner)
+    original = getattr(owner, name)
+
+    async def interrupted(*arguments, **options):
+        reached()
         return await original(*arguments, **options)
 
     patch(owner, name, interrupted)

@@ -69,10 +69,10 @@ async def _serve(upstream, folder, task_status):
             await server.send_eof()
 
     async def relay(client):
-        with contextlib.suppress(api.Unreachable):
+        with contextlib.suppress(api.EngineSilent):
             async with (
                 client,
-                await api.connect(upstream) as server,
+                api.connected(upstream) as server,
                 anyio.create_task_group() as tasks,
             ):
                 tasks.start_soon(send_on, client, server)
