@@ -12,6 +12,7 @@ from urllib.parse import urlencode
 
 import aiohttp
 import anyio
+from aiohttp import ClientWebSocketResponse
 from kubernetes_asyncio.client import ApiClient
 
 from orchestrator import tls
@@ -65,11 +66,11 @@ class ClusterClient(ApiClient):
             message = str(json.loads(message)["message"])
         raise ClusterRefused(response.status, message, response.headers.get("Retry-After", ""))
 
-    async def execute(self, path: str, query: list[tuple[str, str]]) -> Any:
+    async def execute(self, path: str, query: list[tuple[str, str]]) -> ClientWebSocketResponse:
         url, options = f"{self._login.host}{path}", await self._options()
         try:
             with anyio.fail_after(_REQUEST_SECONDS):
-                return await self._session.ws_connect(
+                session: ClientWebSocketResponse = await self._session.ws_connect(
                     url, params=query, protocols=[_PROTOCOL], **options
                 )
         except aiohttp.WSServerHandshakeError as error:
@@ -77,6 +78,7 @@ class ClusterClient(ApiClient):
             forbidden = error.status == 403
             reason = "this account cannot use pods/exec" if forbidden else f"HTTP {error.status}"
             raise ClusterRefused(error.status, reason) from None
+        return session
 
     async def close(self) -> None:
         await self._session.close()
