@@ -44,7 +44,6 @@ class Api:
         self.may_have_made_pod = False
         """False until `create` has sent a request that was not plainly refused."""
         self._client, self._namespace = client, namespace
-        self._core: Any = CoreV1Api(client)
 
     @classmethod
     async def connect(cls, settings: KubernetesSettings) -> Self:
@@ -58,13 +57,13 @@ class Api:
     async def create(self, pod: Json) -> Json:
         """Make the pod once. After an attempt of unknown outcome, look before trying again."""
 
-        async def attempt() -> Json:
+        async def attempt() -> Any:
             in_doubt = self.may_have_made_pod
-            if in_doubt and (made := await self._find(pod["metadata"]["name"])):
+            if in_doubt and (made := await self._call("read", name=pod["metadata"]["name"])):
                 return made
             self.may_have_made_pod = True
             try:
-                return await _see_through(self._call(self._core.create_namespaced_pod, body=pod))
+                return await _see_through(self._call("create", body=pod))
             except ClusterRefused as refusal:
                 self.may_have_made_pod = in_doubt or refusal.status >= 500
                 raise
@@ -72,31 +71,27 @@ class Api:
                 self.may_have_made_pod = in_doubt
                 raise
 
-        return await self._persist("create a pod", attempt)
+        made: Json = await self._persist("create a pod", attempt)
+        return made
 
     async def get(self, name: str) -> Json | None:
-        return await self._persist("read a pod", self._find, name)
+        pod: Json | None = await self._persist("read a pod", self._call, "read", name=name)
+        return pod
 
     async def delete(self, name: str) -> None:
         """Returns at once; the kubelet kills what still runs. A pod that is gone is no error."""
-        method, now = self._core.delete_namespaced_pod, {"grace_period_seconds": 0}
-        await self._persist("delete a pod", self._unless_gone, method, name=name, **now)
+        await self._persist("delete a pod", self._call, "delete", name=name, grace_period_seconds=0)
 
     async def ours(self) -> list[Json]:
-        selector = ",".join(f"{key}={value}" for key, value in LABELS.items())
-        method = self._core.list_namespaced_pod
-        return await self._list("list pods", method, label_selector=selector)
+        return await self._list("pod", label_selector=",".join(map("=".join, LABELS.items())))
+
+    async def warnings(self, name: str) -> list[Json]:
+        return await self._list("event", field_selector=f"involvedObject.name={name},type=Warning")
 
     async def now(self) -> datetime:
         """By the server's clock, which is the one that dates its pods."""
-        method = self._core.list_namespaced_pod
-        async with await self._persist("list pods", self._open, method, limit=1) as reply:
+        async with await self._persist("list pods", self._open, "list", limit=1) as reply:
             return parsedate_to_datetime(reply.headers["Date"])
-
-    async def warnings(self, name: str) -> list[Json]:
-        selector = f"involvedObject.name={name},type=Warning"
-        method = self._core.list_namespaced_event
-        return await self._list("list events", method, field_selector=selector)
 
     async def follow(self, name: str) -> AsyncGenerator[Json | None, None]:
         """The pod now and after each change, for as long as the caller reads. None: it is gone."""
@@ -105,7 +100,7 @@ class Api:
             watch = await self._persist(
                 "watch a pod",
                 self._open,
-                self._core.list_namespaced_pod,
+                "list",
                 watch=True,
                 field_selector=f"metadata.name={name}",
                 resource_version=pod["metadata"]["resourceVersion"],
@@ -126,32 +121,29 @@ class Api:
         query += [(channel, "true") for channel in ("stdin", "stdout", "stderr")]
         return await self._persist("exec in a pod", self._client.execute, path, query)
 
-    async def _find(self, name: str) -> Json | None:
-        return await self._unless_gone(self._core.read_namespaced_pod, name=name)
-
-    async def _unless_gone(self, method: Any, **arguments: object) -> Json | None:
-        try:
-            return await self._call(method, **arguments)
-        except ClusterRefused as refusal:
-            if refusal.status == 404:
-                return None
-            raise
-
-    async def _list(self, action: str, method: Any, **query: str) -> list[Json]:
+    async def _list(self, kind: str, **query: object) -> list[Json]:
         items: list[Json] = []
         while True:
-            page = await self._persist(action, self._call, method, limit=_PAGE, **query)
+            page = await self._persist(
+                f"list {kind}s", self._call, "list", kind, limit=_PAGE, **query
+            )
             items += page["items"]
             if not (more := page["metadata"].get("continue")):
                 return items
             query["_continue"] = more
 
-    async def _call(self, method: Any, **arguments: object) -> Json:
-        async with await self._open(method, **arguments) as response:
-            answer: Json = await response.json()
-            return answer
+    async def _call(self, verb: str, kind: str = "pod", **arguments: object) -> Any:
+        """The answer's JSON, or None for a pod that is not there."""
+        try:
+            async with await self._open(verb, kind, **arguments) as response:
+                return await response.json()
+        except ClusterRefused as refusal:
+            if refusal.status == 404 and "name" in arguments:
+                return None
+            raise
 
-    async def _open(self, method: Any, **arguments: object) -> Any:
+    async def _open(self, verb: str, kind: str = "pod", **arguments: object) -> Any:
+        method = getattr(CoreV1Api(self._client), f"{verb}_namespaced_{kind}")
         return await method(namespace=self._namespace, _preload_content=False, **arguments)
 
     async def _persist(
