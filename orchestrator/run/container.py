@@ -19,7 +19,7 @@ from orchestrator.egress import offline
 from orchestrator.errors import OrchestratorError
 from orchestrator.guard.model import routes
 from orchestrator.layout import GATEWAY_PORT, PROXY_PORT
-from orchestrator.tasks import shielded, stage
+from orchestrator.tasks import stage
 from orchestrator.wire.guest import BOOT_COMMAND, Guest
 from orchestrator.wire.process import PipeEnded, Process
 from orchestrator.workspace.inbound.session import Workspace, copy_in
@@ -30,16 +30,6 @@ if TYPE_CHECKING:
 
 # A container outlives its run's time limit by this much, so that the work can still be saved.
 GRACE_SECONDS = 180
-
-
-@asynccontextmanager
-async def _launch(config: SandboxConfig, what: Launch) -> AsyncIterator[Container]:  # SHIM
-    container = await backends.launch(config, what)
-    try:
-        yield container
-    finally:
-        with shielded():
-            await container.destroy()
 
 
 class BootedContainer:
@@ -57,7 +47,7 @@ class BootedContainer:
     async def start(cls, config: SandboxConfig, *, idle_seconds: float = 0) -> AsyncIterator[Self]:
         """It is removed when the block ends. `idle_seconds` is how long it may wait for a run."""
         lifetime = idle_seconds + config.limits.timeout + GRACE_SECONDS
-        async with _launch(config, Launch(BOOT_COMMAND, lifetime)) as launched:
+        async with backends.launch(config, Launch(BOOT_COMMAND, lifetime)) as launched:
             try:
                 async with Guest.boot(launched.pipe, config.limits, lifetime=lifetime) as guest:
                     cut_off(guest)

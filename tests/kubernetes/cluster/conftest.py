@@ -3,6 +3,7 @@
 import asyncio
 from contextlib import AsyncExitStack, aclosing
 
+import anyio
 import pytest
 
 from orchestrator.backends import launch
@@ -16,22 +17,40 @@ from orchestrator.wire.guest import BOOT_COMMAND, Guest
 
 class Cluster:
     def __init__(self, stack):
-        self._stack = stack
+        self._stack, self._blocks = stack, {}
 
     async def api(self, namespace="orchestrator"):
         api = await Api.connect(KubernetesSettings(namespace=namespace))
         return await self._stack.enter_async_context(aclosing(api))
 
     async def launch(self, command=BOOT_COMMAND, lifetime=600, **settings):
-        pod = await launch(SandboxConfig.load(**settings), Launch(command, lifetime))
-        self._stack.push_async_callback(pod.destroy)
-        return pod
+        return await self._enter(launch(SandboxConfig.load(**settings), Launch(command, lifetime)))
+
+    async def _enter(self, block):
+        """The block is in a task of its own, because a fixture ends in another task."""
+        started, scope = asyncio.Future(), anyio.CancelScope()
+
+        async def keep():
+            with scope:
+                async with block as thing:
+                    started.set_result(thing)
+                    await anyio.sleep_forever()
+
+        task = asyncio.create_task(keep())
+        await asyncio.wait([task, started], return_when=asyncio.FIRST_COMPLETED)
+        thing = started.result() if started.done() else task.result()
+        self._blocks[thing] = scope, task
+        self._stack.push_async_callback(self.leave, thing)
+        return thing
+
+    async def leave(self, pod):
+        scope, task = self._blocks[pod]
+        scope.cancel()
+        await task
 
     async def boot(self, **settings):
         pod = await self.launch(**settings)
-        guest = await Guest.boot(pod.pipe, SandboxConfig().limits, lifetime=600)
-        self._stack.push_async_callback(guest.aclose)
-        return pod, guest
+        return pod, await self._enter(Guest.boot(pod.pipe, SandboxConfig().limits, lifetime=600))
 
     async def names(self, namespace):
         return [pod["metadata"]["name"] for pod in await (await self.api(namespace)).ours()]
