@@ -25,6 +25,7 @@ from orchestrator.gateway.server import Gateway
 from orchestrator.principal import Principal
 from orchestrator.records.runs import RunStore
 from orchestrator.testing import ScriptedModel
+from orchestrator.wire.memory import MemoryShare
 
 CASES: dict[str, dict[str, Any]] = {
     "No cap": {},
@@ -83,7 +84,7 @@ async def measure(
 ) -> list[list[float]]:
     config = SandboxConfig.model_validate({"budget": budget})
     run = RunStore(config.records).begin(Principal(user="benchmark", tenant="benchmark"))
-    gateway = Gateway(config, run, on_limit=print)
+    gateway = Gateway(config, run, print, MemoryShare(config.limits))
     url = f"http://127.0.0.1:{model_port}"
     await gateway.check({"ANTHROPIC_BASE_URL": url, "ANTHROPIC_API_KEY": "sk-ant-made-up-key"})
 
@@ -92,12 +93,11 @@ async def measure(
             await gateway.serve(stream)
 
     listener = await anyio.create_tcp_listener(local_host="127.0.0.1", family=socket.AF_INET)
-    async with listener, anyio.create_task_group() as tasks:
+    async with gateway, listener, anyio.create_task_group() as tasks:
         tasks.start_soon(listener.serve, serve)
         ports = [model_port, listener.extra(SocketAttribute.local_port)]
         times = await asyncio.wrap_future(client.submit(first_bytes, ports, rounds))
         tasks.cancel_scope.cancel()
-    await gateway.aclose()
     run.finish(Status.DONE)
     return times
 

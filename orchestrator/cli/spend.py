@@ -42,10 +42,10 @@ def spend(
     ledger = Ledger(open_database(config.records))
     ledger.collect_abandoned()
     rows = [
-        (balance.account, balance.spent, balance.held, cap_on(balance.account, config.budget))
-        for balance in ledger.balances([*periods, ""] if groups else periods)
-        if tenant in (None, balance.account.tenant)
-        and (user is None or (balance.account.scope, balance.account.name) == ("user", user))
+        (account, spent, reserved, cap_on(account, config.budget))
+        for account, spent, reserved in ledger.balances([*periods, ""] if groups else periods)
+        if tenant in (None, account.tenant)
+        and (user is None or (account.scope, account.name) == ("user", user))
     ]
     if as_json:
         output.print_json(
@@ -56,10 +56,10 @@ def spend(
                     "name": account.name or None,
                     "period": account.period or None,
                     "spent_usd": spent / MICRO,
-                    "reserved_usd": held / MICRO,
+                    "reserved_usd": reserved / MICRO,
                     "cap_usd": cap and cap.amount / MICRO,
                 }
-                for account, spent, held, cap in rows
+                for account, spent, reserved, cap in rows
             ]
         )
     elif rows:
@@ -68,10 +68,10 @@ def spend(
             [
                 [
                     *(text or "-" for text in (who.period, who.scope, who.tenant, who.name)),
-                    *map(dollars, (spent, held)),
+                    *map(dollars, (spent, reserved)),
                     dollars(cap.amount) if cap else "-",
                 ]
-                for who, spent, held, cap in rows
+                for who, spent, reserved, cap in rows
             ],
         )
     else:

@@ -3,15 +3,16 @@
 A value is hidden from the audit trail before it is handed out, and no error message holds one.
 """
 
-import asyncio
 import os
 import re
 import subprocess
 import threading
 import time
 from collections.abc import Callable, Mapping
-from concurrent.futures import Future
+from dataclasses import dataclass, field
 from pathlib import Path
+
+import anyio
 
 from orchestrator.config.credential import CredentialSource
 from orchestrator.errors import ConfigError
@@ -21,93 +22,79 @@ MAX_LENGTH = 16 * 1024  # servers refuse longer headers
 # The container can provoke a 401, so it must not be able to have the command run in a loop.
 MIN_REFRESH_SECONDS = 5
 
+_POLL_SECONDS = 0.01  # unlike an event, a poll works across loops
 _HEADER_SAFE = re.compile(rb"[ -~]+")
 
 
+@dataclass(eq=False, repr=False)
 class Credential:
     """One run's use of a secret. `setting` names it in errors; `conceal` is told each value."""
 
-    def __init__(
-        self,
-        source: CredentialSource,
-        setting: str,
-        conceal: Callable[[str], None],
-        variables: Mapping[str, str] = os.environ,
-    ) -> None:
-        self._source = source
-        self._setting = setting
-        self._conceal = conceal
-        self._variables = variables
-        self.used: set[str] = set()  # every value handed out: a server may echo an old one
+    source: CredentialSource
+    setting: str
+    conceal: Callable[[str], None]
+    variables: Mapping[str, str] = field(default_factory=lambda: os.environ)
+    used: set[str] = field(default_factory=set)  # every value so far: a server may echo an old one
 
     async def value(self) -> str:
         """The secret as it is now, fit for a header. Raises ConfigError if there is none."""
         try:
-            secret = await self._fetch()
-        except _Unavailable as problem:
-            raise ConfigError(f"{self._setting}: {problem}.") from None
+            secret = await self._fetch(self.source)
+        except ConfigError as problem:
+            raise ConfigError(f"{self.setting}: {problem}.") from None
         if secret not in self.used:
-            self._conceal(secret)
+            self.conceal(secret)
             self.used.add(secret)
         return secret
 
     def rejected(self) -> None:
         """A server refused the value, so run the command again without waiting for `refresh`."""
         with _lock:
-            output = _outputs.get(self._source.command or ())
-            if output and output.stale(MIN_REFRESH_SECONDS):
-                del _outputs[output.command]
+            _forget(self.source.command or (), MIN_REFRESH_SECONDS)
 
-    async def _fetch(self) -> str:
-        source = self._source
-        if source.command:
-            return await asyncio.wrap_future(_output(source.command, source.refresh))
-        if source.file:
-            return await asyncio.to_thread(_read, source.file.expanduser())
-        return _checked(os.fsencode(self._variables.get(source.env or "", "")), f"${source.env}")
+    async def _fetch(self, source: CredentialSource) -> str:
+        if source.file:  # which may be a pipe that nobody writes to
+            file = source.file.expanduser()
+            return await anyio.to_thread.run_sync(_read, file, abandon_on_cancel=True)
+        if not source.command:
+            return _checked(os.fsencode(self.variables.get(source.env or "", "")), f"${source.env}")
+        with _lock:
+            _forget(source.command, source.refresh)
+            run = _runs[source.command] = _runs.get(source.command) or _CommandRun(source.command)
+        while not run.finished:
+            await anyio.sleep(_POLL_SECONDS)
+        if not run.secret:
+            raise ConfigError(run.problem)
+        return run.secret
 
 
-class _Unavailable(Exception):
-    pass
-
-
-class _Output:
-    """One run of a command, shared by every sandbox and event loop in the process."""
+class _CommandRun:
+    """Every sandbox and event loop in the process shares it, so none of them can cancel it."""
 
     def __init__(self, command: tuple[str, ...]) -> None:
-        self.command = command
-        self.future: Future[str] = Future()
-        self.future.set_running_or_notify_cancel()  # so that no one waiter can cancel it
-        self._finished = 0.0
-        threading.Thread(target=self._work, name="credential command", daemon=True).start()
+        self.secret, self.problem, self.finished = "", "", 0.0
+        threading.Thread(None, self._work, "credential command", [command], daemon=True).start()
 
-    def stale(self, seconds: float) -> bool:
-        if not self.future.done():
-            return False
-        if self.future.exception():
-            seconds = min(seconds, MIN_REFRESH_SECONDS)
-        return time.time() - self._finished >= seconds  # tokens expire while a laptop sleeps
-
-    def _work(self) -> None:
+    def _work(self, command: tuple[str, ...]) -> None:
         try:
-            secret = _run(self.command)
-        except _Unavailable as problem:
-            self._finished = time.time()
-            self.future.set_exception(problem)
-        else:
-            self._finished = time.time()
-            self.future.set_result(secret)
+            self.secret = _run(command)
+        except ConfigError as problem:
+            self.problem = str(problem)
+        finally:
+            self.finished = time.time()  # not monotonic: tokens expire while a laptop sleeps
 
 
-_outputs: dict[tuple[str, ...], _Output] = {}
+_runs: dict[tuple[str, ...], _CommandRun] = {}
 _lock = threading.Lock()
 
 
-def _output(command: tuple[str, ...], refresh: float) -> Future[str]:
-    with _lock:
-        if command not in _outputs or _outputs[command].stale(refresh):
-            _outputs[command] = _Output(command)
-        return _outputs[command].future
+def _forget(command: tuple[str, ...], age: float) -> None:
+    """Drop the command's result if it is this old. A failure is dropped sooner."""
+    run = _runs.get(command)
+    if run and run.finished:
+        limit = age if run.secret else min(age, MIN_REFRESH_SECONDS)
+        if time.time() - run.finished >= limit:
+            del _runs[command]
 
 
 def _run(command: tuple[str, ...]) -> str:
@@ -121,11 +108,11 @@ def _run(command: tuple[str, ...]) -> str:
             timeout=COMMAND_SECONDS,
         )
     except (OSError, ValueError) as error:
-        raise _Unavailable(f"{name} cannot start ({error}); give its absolute path") from None
+        raise ConfigError(f"{name} cannot start ({error}); give its absolute path") from None
     except subprocess.TimeoutExpired:
-        raise _Unavailable(f"{name} took over {COMMAND_SECONDS} s; it must not prompt") from None
+        raise ConfigError(f"{name} took over {COMMAND_SECONDS} s; it must not prompt") from None
     if done.returncode:
-        raise _Unavailable(f"{name} exited with {done.returncode}; run it yourself to see why")
+        raise ConfigError(f"{name} exited with {done.returncode}; run it yourself to see why")
     return _checked(done.stdout, f"the output of {name}")
 
 
@@ -134,13 +121,13 @@ def _read(file: Path) -> str:
         with file.open("rb") as opened:
             return _checked(opened.read(MAX_LENGTH + 1), str(file))
     except OSError as error:
-        raise _Unavailable(f"cannot read {file} ({error.strerror}); check the path") from None
+        raise ConfigError(f"cannot read {file} ({error.strerror}); check the path") from None
 
 
 def _checked(raw: bytes, origin: str) -> str:
     secret = raw.strip()
     if not secret:
-        raise _Unavailable(f"{origin} is empty or not set; put the secret there")
+        raise ConfigError(f"{origin} is empty or not set; put the secret there")
     if len(raw) > MAX_LENGTH or not _HEADER_SAFE.fullmatch(secret):
-        raise _Unavailable(f"{origin} must hold only the secret, as one line of ASCII")
+        raise ConfigError(f"{origin} must hold only the secret, as one line of ASCII")
     return secret.decode("ascii")

@@ -1,51 +1,66 @@
-"""Reads request bodies, so that one run never has more than two of the largest in host memory.
+"""Reads and parses request bodies. One run never has more than two of the largest in memory.
 
 A request past that, or past the room that the process has, waits unread.
 """
 
-import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
+from typing import TypeVar
+
+import anyio
+from anyio.lowlevel import RunVar
 
 from orchestrator.egress.http import Exchange
-from orchestrator.gateway.refusal import Refusal
+from orchestrator.guard.verdict import Denied
+from orchestrator.tasks import Signal
 from orchestrator.wire.memory import Allocation, MemoryShare
 
+T = TypeVar("T")
+
 MAX_IN_FLIGHT = 64  # and so the most connections that one run has open to the provider
+INLINE_BYTES = 128 * 1024  # up to here a body is read in about the time that a thread takes to wake
 _COPIES = 2  # the body as it came, and as it is sent
+
+_parser: RunVar[anyio.CapacityLimiter] = RunVar("parser")  # one for all the runs on a loop
 
 
 class Intake:
     def __init__(self, limit: int, memory: MemoryShare) -> None:
-        self._limit = limit
-        self._memory = memory
+        self._limit, self._memory = limit, memory
         self._free = 2 * limit
         self._least = -(-self._free // MAX_IN_FLIGHT)
-        self._turn = asyncio.Lock()  # first come, first served
-        self._freed = asyncio.Event()
+        self._freed = Signal()
+        self._turn = anyio.Lock(fast_acquire=True)  # first come, first served
+        self._parsing = anyio.Lock()
 
     @asynccontextmanager
     async def body(self, exchange: Exchange) -> AsyncIterator[bytes]:
         """The whole body, which counts against the run until the block ends."""
-        length = exchange.length
-        share = self._limit if length is None else max(self._checked(length), self._least)
+        most = self._limit if exchange.length is None else self._checked(exchange.length)
+        share = max(most, self._least)
         async with self._turn:
-            while self._free < share:
-                self._freed.clear()
-                await self._freed.wait()
+            await self._freed.until(lambda: self._free >= share)
             self._free -= share
         try:
-            with Allocation(self._memory) as hold:
+            with Allocation(self._memory) as room:
                 # All at once, or many bodies would each be half read, and none could be sent.
-                await hold.resize(_COPIES * (self._limit if length is None else length))
+                await room.resize(_COPIES * most)
                 data = await self._read(exchange)
-                hold.shrink(_COPIES * len(data))
-                needed = max(len(data), self._least)
-                self._release(share - needed)
-                share = needed
+                room.shrink(_COPIES * len(data))
+                spare = share - max(len(data), self._least)
+                self._release(spare)
+                share -= spare
                 yield data
         finally:
             self._release(share)
+
+    async def parse(self, size: int, work: Callable[[], T]) -> T:
+        """Large bodies go to a thread, one at a time: parsed, they take far more memory."""
+        if size <= INLINE_BYTES:
+            return work()
+        _parser.set(turn := _parser.get(None) or anyio.CapacityLimiter(1))
+        async with self._parsing:  # so each run has one place in the queue
+            return await anyio.to_thread.run_sync(work, limiter=turn)
 
     async def _read(self, exchange: Exchange) -> bytes:
         data = bytearray()
@@ -57,9 +72,9 @@ class Intake:
     def _checked(self, size: int) -> int:
         if size > self._limit:
             reason = f"the request is larger than gateway.request_size, {self._limit:,} bytes."
-            raise Refusal(reason, 413)
+            raise Denied(reason, by="size")
         return size
 
     def _release(self, share: int) -> None:
         self._free += share
-        self._freed.set()
+        self._freed.notify()

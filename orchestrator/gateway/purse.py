@@ -1,26 +1,29 @@
-"""One run's dealings with the ledger: every hold that it takes is renewed, and then settled.
+"""One run's dealings with the ledger: every reservation that it makes is renewed, and then settled.
 
-They go through one thread of the run's own, so they happen in order, never block the loop, and
-are not lost when the task that asked for them is cancelled.
+They take turns on a thread, so they never block the loop, and no cancellation loses one.
 """
 
-import asyncio
 import logging
 import random
-from collections.abc import Awaitable, Callable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager, suppress
 from datetime import UTC, datetime
+from functools import partial
+from typing import NamedTuple
 
 import anyio
 
 from orchestrator.config.budget import Budget
-from orchestrator.errors import LimitError, SandboxError, Status
+from orchestrator.errors import OrchestratorError, SandboxError
+from orchestrator.guard.model.caps import dollars
+from orchestrator.guard.model.meter import Meter
 from orchestrator.guard.model.quote import Quote
-from orchestrator.records.caps import Account, Exhausted, Wait, accounts_for, cap_on, dollars
-from orchestrator.records.ledger import Hold, Ledger
+from orchestrator.guard.verdict import Verdict
+from orchestrator.records.caps import CapReached, SpendAccount, accounts_for, cap_on
+from orchestrator.records.ledger import Ledger, Reservation
 from orchestrator.records.run import Run
+from orchestrator.tasks import shielded, task_group
 
 log = logging.getLogger(__name__)
 
@@ -30,31 +33,34 @@ _COVERED_SECONDS = 20.0
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.02, 1.0
 
 
-@dataclass(frozen=True)
-class Grant:
-    """Leave to send one request. It has no hold if no cap applies."""
+class Clearance(NamedTuple):
+    """Leave to send one request. It has no reservation if no cap applies."""
 
     quote: Quote
-    accounts: Sequence[Account]
-    hold: Hold | None
+    accounts: list[SpendAccount]
+    reservation: Reservation | None
 
 
 class Purse:
     def __init__(self, budget: Budget, run: Run) -> None:
-        self._budget = budget
-        self._run = run
-        self._ledger = Ledger(run.database)
-        self._thread = ThreadPoolExecutor(1, "ledger")
+        self._budget, self._run, self._ledger = budget, run, Ledger(run.database)
+        self._turn = anyio.CapacityLimiter(1)
         self._said_waiting = False
         self.spent = 0
+
+    @asynccontextmanager
+    async def open(self) -> AsyncIterator[None]:
+        """The block ends when all that was settled in it is in the ledger."""
+        async with task_group() as self._writes:
+            yield
 
     async def reserve(
         self,
         quote: Quote,
-        tighten: Callable[[], Awaitable[Quote]],
+        tighten: Callable[[Quote], Awaitable[Quote]],
         pause: Callable[[float], Awaitable[None]],
-    ) -> Grant:
-        """Wait until the request fits every cap, or raise LimitError if it never can.
+    ) -> Clearance:
+        """Wait until the request fits every cap, or raise CapReached if it never can.
 
         `tighten` gives a closer quote but takes longer, so it is used only when the first fails.
         """
@@ -64,104 +70,73 @@ class Purse:
             accounts = accounts_for(self._budget, self._run.id, self._run.principal, now)
             caps = [cap for account in accounts if (cap := cap_on(account, self._budget))]
             if not caps:
-                return Grant(quote, accounts, None)
+                return Clearance(quote, accounts, None)
             need = quote.need()
-            if not tightened:
-                need = replace(need, least=need.enough)
-            owed = quote.cost(quote.output_after(_COVERED_SECONDS))
-            outcome = await self._outcome(
-                self._thread.submit(self._ledger.reserve, accounts, caps, need, owed)
+            need = need if tightened else need._replace(least=need.enough)
+            owed = quote.cost(quote.output_after(_COVERED_SECONDS), quote.request.searches)
+            outcome = await anyio.to_thread.run_sync(  # once begun, it returns even if cancelled
+                self._ledger.reserve, accounts, caps, need, owed, limiter=self._turn
             )
-            if isinstance(outcome, Hold):
-                return Grant(quote, accounts, outcome)
+            if isinstance(outcome, Reservation):
+                return Clearance(quote, accounts, outcome)
             if not tightened:
-                quote, tightened = await tighten(), True
-            elif isinstance(outcome, Exhausted):
-                raise LimitError(_explain(outcome, quote), Status.BUDGET_REACHED)
+                quote, tightened = await tighten(quote), True
+            elif outcome.by == "spent":
+                raise _cap_reached(outcome, quote)
             else:
-                self._say_waiting(outcome)
+                if not self._said_waiting:
+                    self._said_waiting = True
+                    log.info(
+                        "Waiting for other requests to leave room under budget.%s.", outcome.mend
+                    )
                 await pause(random.uniform(seconds / 2, seconds))
                 seconds = min(2 * seconds, _LONGEST_PAUSE)
 
-    @contextmanager
-    def keeping(self, grant: Grant, cost_in: Callable[[float], int]) -> Iterator[None]:
-        """Renew the grant's hold while the block runs, and cut the block short if that fails.
-
-        `cost_in(seconds)` is the most that the request will have cost that much later.
-        """
-        if not grant.hold:
-            yield
-            return
-        with anyio.CancelScope() as scope:
-            keeper = asyncio.create_task(self._keep(grant.hold, cost_in, scope))
-            try:
-                yield
-            finally:
-                keeper.cancel()
-        if scope.cancelled_caught:
-            raise SandboxError(
-                "A model request was cut off because its reservation could not be renewed. "
-                "Check the database, and that the hosts' clocks agree."
-            )
-
-    def settle(self, grant: Grant, cost: int) -> None:
-        """Charge a request that is over. It does not wait, so it is safe while being cancelled."""
-        self.spent += cost
-        if grant.hold:
-            self._later(self._ledger.settle, grant.hold, cost)
-        elif cost:
-            self._later(self._ledger.charge, grant.accounts, cost)
-
-    async def aclose(self) -> None:
-        await asyncio.wrap_future(self._thread.submit(int))  # it runs after all that came before
-        self._thread.shutdown(wait=False)
-
-    async def _keep(
-        self, hold: Hold, cost_in: Callable[[float], int], request: anyio.CancelScope
-    ) -> None:
+    async def keep(self, reservation: Reservation, meter: Meter) -> None:
+        """Run it beside the request, which it cuts short by raising when a renewal fails."""
         renewed = True
         with suppress(SandboxError, TimeoutError):
             while renewed:
-                await asyncio.sleep(RENEW_SECONDS)
-                owed = min(hold.amount, cost_in(_COVERED_SECONDS))
-                renewal = self._thread.submit(self._ledger.renew, hold, owed)
-                async with asyncio.timeout(_COVERED_SECONDS - RENEW_SECONDS):
-                    renewed = await asyncio.wrap_future(renewal)
-        request.cancel()
+                await anyio.sleep(RENEW_SECONDS)
+                owed = min(reservation.amount, meter.bill(time.monotonic() + _COVERED_SECONDS).cost)
+                renew = partial(self._ledger.renew, reservation, owed)
+                with anyio.fail_after(_COVERED_SECONDS - RENEW_SECONDS):
+                    renewed = await anyio.to_thread.run_sync(
+                        renew, abandon_on_cancel=True, limiter=self._turn
+                    )
+        raise SandboxError(
+            "A model request was cut off because its reservation could not be renewed. "
+            "Check the database, and that the hosts' clocks agree."
+        )
 
-    async def _outcome(self, attempt: Future[Hold | Wait | Exhausted]) -> Hold | Wait | Exhausted:
+    def settle(self, clearance: Clearance, cost: int) -> None:
+        """Charge a request that is over. It does not wait, so it is safe while being cancelled."""
+        self.spent += cost
+        if reservation := clearance.reservation:
+            self._writes.start_soon(self._write, partial(self._ledger.settle, reservation, cost))
+            if cost > reservation.amount:
+                log.warning(
+                    "A model request cost %s with only %s reserved, so a cap may be passed.",
+                    *map(dollars, (cost, reservation.amount)),
+                )
+        elif cost:
+            charge = partial(self._ledger.charge, clearance.accounts, cost)
+            self._writes.start_soon(self._write, charge)
+
+    async def _write(self, write: Callable[[], None]) -> None:
         try:
-            return await asyncio.wrap_future(attempt)
-        except asyncio.CancelledError:
-            self._later(self._give_back, attempt)
-            raise
-
-    def _give_back(self, attempt: Future[Hold | Wait | Exhausted]) -> None:
-        if not attempt.cancelled() and isinstance(hold := attempt.result(), Hold):
-            self._ledger.settle(hold, 0)
-
-    def _later(self, write: Callable[..., None], *arguments: object) -> None:
-        def attempt() -> None:
-            try:
-                write(*arguments)
-            except SandboxError as error:
-                log.warning("A model request is not settled in the spend ledger. %s", error)
-
-        self._thread.submit(attempt)
-
-    def _say_waiting(self, wait: Wait) -> None:
-        if not self._said_waiting:
-            self._said_waiting = True
-            log.info("Waiting for other requests to leave room under %s.", wait.cap.setting)
+            with shielded():
+                await anyio.to_thread.run_sync(write, limiter=self._turn)
+        except OrchestratorError as error:
+            log.warning("A model request is not settled in the spend ledger. %s", error)
 
 
-def _explain(exhausted: Exhausted, quote: Quote) -> str:
-    cap, request = exhausted.cap, quote.request
-    what, why = "model request", f"up to {request.input_tokens:,} tokens missing the cache"
-    if request.searches and not quote.open_ended:
+def _cap_reached(denial: Verdict, quote: Quote) -> CapReached:
+    what, why = "model request", f"up to {quote.request.input_tokens:,} tokens missing the cache"
+    if quote.request.searches and not quote.open_ended:
         what, why = "web search", "the provider reading its results again and again"
-    return (
-        f"Budget reached: {dollars(exhausted.spent)} of {dollars(cap.amount)} is spent, and the "
-        f"next {what} needs {dollars(quote.need().least)} of room, to cover {why}. "
-        f"Raise {cap.setting} to go on."
+    return CapReached(
+        f"Budget reached: {denial.reason}, and the next {what} needs {dollars(quote.need().least)} "
+        f"of room, to cover {why}. Raise budget.{denial.mend} to go on.",
+        setting=denial.mend,
     )

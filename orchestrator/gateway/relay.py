@@ -1,15 +1,20 @@
-"""Passes the provider's reply to the container as it comes, unchanged but for any secret in it."""
+"""Passes the provider's reply to the container as it comes, unchanged but for any secret in it.
 
-import asyncio
+The meter sees each piece before the container does.
+"""
+
 from collections.abc import Awaitable, Callable
+from contextlib import aclosing, suppress
 
 import anyio
 import httpx2
 
 from orchestrator.egress.http import ClientGone, Exchange, end_to_end
-from orchestrator.gateway.trouble import Attempt
+from orchestrator.errors import ConfigError
+from orchestrator.gateway.trouble import NOT_SENT, ReplyProgress, Trouble
 from orchestrator.gateway.upstream import Upstream
 from orchestrator.guard.model.meter import Meter
+from orchestrator.guard.verdict import Denied
 
 # A container that stops reading must not keep room under a shared cap for the rest of its run.
 STALL_SECONDS = 120.0
@@ -18,65 +23,87 @@ STALL_SECONDS = 120.0
 _DROPPED = frozenset({b"content-encoding", b"content-length", b"set-cookie"})
 
 
-async def relay(
-    reply: httpx2.Response,
-    exchange: Exchange,
-    upstream: Upstream,
-    meter: Meter,
-    attempt: Attempt,
-    *,
-    left: asyncio.Task[None],
-    to_the_end: bool,
-) -> None:
-    """If the client has `left`, hang up on the provider too, or read on `to_the_end` unheard."""
-    client, mask = _Client(), upstream.mask()
-    headers = [
-        (mask.whole(name), mask.whole(value))
-        for name, value in end_to_end(reply.headers.raw)
-        if name not in _DROPPED
-    ]
-    mask = upstream.mask(model_output=reply.is_success)
-    meter.begin(reply.headers.get("content-type", ""))
-    attempt.heard(reply.status_code, meter)
-    await client.tell(exchange.start, reply.status_code, headers)
-    watcher: asyncio.Task[None] | None = None
-    with anyio.CancelScope() as listening:
-        try:
-            attempt.listen()
-            async for chunk in reply.aiter_bytes():
-                meter.feed(chunk)
-                attempt.heard(reply.status_code, meter)
-                await client.tell(exchange.send, mask.feed(chunk))
-                attempt.listen()
-                if to_the_end:
-                    continue
-                if client.gone:
-                    raise ClientGone
-                # Not before the first event, which gives the exact price of the input.
-                watcher = watcher or asyncio.create_task(_cancel_after(left, listening))
-        finally:
-            if watcher:
-                watcher.cancel()
-        meter.end()
-        attempt.heard(reply.status_code, meter, ended=True)
-        await client.tell(exchange.send, mask.flush())
-        await client.tell(exchange.end)
-    if client.gone or listening.cancel_called:
+class ReplyRelay:
+    """If the client leaves, it hangs up on the provider too, or reads on unheard for the meter."""
+
+    def __init__(
+        self, exchange: Exchange, upstream: Upstream, trouble: Trouble, meter: Meter, *, count: bool
+    ) -> None:
+        self._exchange, self._upstream = exchange, upstream
+        self._trouble, self._meter = trouble, meter
+        self._to_the_end = meter.needs_the_end and not count
+        self._may_hang_up = anyio.Event()
+        self._unheard = False
+        self.progress = ReplyProgress(trouble, silent=count)  # the agent does without a count
+        self.status: int | None = None
+        self.request_id: str | None = None
+
+    async def watch_client(self) -> None:
+        """Run it beside `run`, which it cuts short by raising."""
+        while True:
+            with anyio.move_on_after(self.progress.remind()):
+                await self._exchange.disconnected()
+                break
+        self.progress.abandoned()
+        await self._may_hang_up.wait()
         raise ClientGone
 
-
-class _Client:
-    gone = False
-
-    async def tell(self, send: Callable[..., Awaitable[None]], *arguments: object) -> None:
+    async def run(self, posting: Awaitable[httpx2.Response]) -> None:
+        self.progress.listen()
         try:
-            if not self.gone:
-                async with asyncio.timeout(STALL_SECONDS):
-                    await send(*arguments)
-        except (ClientGone, TimeoutError):
-            self.gone = True
+            async with aclosing(await posting) as reply:
+                await self._pass_on(reply)
+        except ConfigError:  # the credential has gone
+            self._meter.not_sent()
+            self._trouble.forget()
+            raise
+        except httpx2.HTTPError as error:
+            if isinstance(error, NOT_SENT):
+                self._meter.not_sent()
+            self.progress.broke(error)
+            raise Denied("the provider was not reached, or broke off.", by="failure") from None
+        finally:
+            self.progress.close()
+        if self._unheard:
+            raise ClientGone
 
+    async def _pass_on(self, reply: httpx2.Response) -> None:
+        exchange, meter, progress = self._exchange, self._meter, self.progress
+        status = self.status = reply.status_code
+        self.request_id = reply.headers.get("request-id")
+        meter.status(status)
+        if status < 400 and not reply.is_success:
+            reason = "the provider answered with a redirect; set gateway.base_url to its target."
+            self._trouble.warn(f"A model request failed: {reason}")
+            self._trouble.forget()
+            raise Denied(reason, by="redirect")
+        whole = self._upstream.mask().whole
+        passed = end_to_end(reply.headers.raw)
+        headers = [(whole(name), whole(value)) for name, value in passed if name not in _DROPPED]
+        mask = self._upstream.mask(model_output=reply.is_success)
+        decoder = self._upstream.provider.decoder(reply.headers.get("content-type", ""))
+        progress.heard(status, [])
+        await self._tell(exchange.start, status, headers)
+        progress.listen()
+        async for chunk in reply.aiter_bytes():
+            for event in (events := decoder.feed(chunk)):
+                meter.event(event)
+            progress.heard(status, events)
+            await self._tell(exchange.send, mask.feed(chunk))
+            progress.listen()
+            if not self._to_the_end:
+                if self._unheard:
+                    return
+                self._may_hang_up.set()  # not before the first event, which prices the input
+        if (message := decoder.end()) is not None:
+            meter.message(message)
+        progress.ended(status, message or {})
+        await self._tell(exchange.send, mask.flush())
+        await self._tell(exchange.end)
 
-async def _cancel_after(left: asyncio.Task[None], scope: anyio.CancelScope) -> None:
-    await left
-    scope.cancel()
+    async def _tell(self, send: Callable[..., Awaitable[None]], *arguments: object) -> None:
+        if not self._unheard:
+            with anyio.move_on_after(STALL_SECONDS), suppress(ClientGone):
+                await send(*arguments)
+                return
+        self._unheard = True

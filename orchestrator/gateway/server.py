@@ -1,106 +1,130 @@
-"""One run's gateway. A request is screened, reserved for and recorded before it is sent."""
+"""One run's gateway: it serves the container's connections, and answers what it refuses."""
 
 import itertools
-from collections.abc import Callable, Mapping
-from contextlib import suppress
+import json
+from collections.abc import AsyncIterator, Callable, Mapping
+from contextlib import aclosing, asynccontextmanager, suppress
+from typing import Self
 
 import anyio
 from anyio.abc import ByteStream
 
 from orchestrator.config.root import SandboxConfig
 from orchestrator.egress import http
-from orchestrator.errors import LimitError, OrchestratorError, Status
-from orchestrator.gateway.call import Call
-from orchestrator.gateway.intake import Intake
-from orchestrator.gateway.refusal import Refusal
-from orchestrator.gateway.shared import Shared
-from orchestrator.guard.model import routes
-from orchestrator.records.caps import MICRO
+from orchestrator.errors import LimitError, OrchestratorError
+from orchestrator.gateway.call import ModelCall, RunParts
+from orchestrator.guard.model.caps import MICRO
+from orchestrator.guard.verdict import Denied, Verdict
+from orchestrator.records.caps import CapReached
 from orchestrator.records.run import Run
+from orchestrator.tasks import Signal, shielded
 from orchestrator.wire.memory import MemoryShare
 
+# By the rule that refused. They are the Messages API's own errors, so that the agent shows them.
+_INVALID = (400, "invalid_request_error")
+_ERRORS = {
+    "key": (401, "authentication_error"),
+    "route": (404, "not_found_error"),
+    "size": (413, "request_too_large"),
+    "cap": (429, "billing_error"),
+    "failure": (502, "api_error"),
+}
 
-class Gateway:
-    """Serves the Messages API to one container. `on_limit` is told, once, when the run must end."""
+
+class Gateway(anyio.AsyncContextManagerMixin):
+    """Serves the Messages API to one container. `on_limit` is told, once, when the run must end.
+
+    Leaving its block cuts off the requests in flight, and waits until all are in the ledger.
+    """
 
     def __init__(
         self,
         config: SandboxConfig,
         run: Run,
         on_limit: Callable[[LimitError], None],
-        memory: MemoryShare | None = None,
+        memory: MemoryShare,
     ) -> None:
-        self._on_limit = on_limit
-        self._intake = Intake(config.gateway.request_size, memory or MemoryShare(config.limits))
-        self._shared = Shared(config, run)
-        self.trouble = self._shared.trouble
+        self._run, self._on_limit = RunParts(config, run, memory), on_limit
+        self.trouble = self._run.trouble
         self._numbers = itertools.count(1)
-        self._connections: dict[anyio.CancelScope, anyio.Event] = {}
-        self._limited = self._closed = False
+        self._connections: set[anyio.CancelScope] = set()
+        self._disconnected = Signal()
+        self._limited = self._open = False
+
+    @asynccontextmanager
+    async def __asynccontextmanager__(self) -> AsyncIterator[Self]:
+        async with aclosing(self._run.upstream), self._run.purse.open():
+            self._open = True
+            try:
+                yield self
+            finally:
+                self._open = False
+                for connection in self._connections:
+                    connection.cancel()
+                with shielded():
+                    await self._disconnected.until(lambda: not self._connections)
 
     @property
     def cost_usd(self) -> float:
-        """What the run's finished requests cost. It is final once `aclose` has returned."""
-        return self._shared.purse.spent / MICRO
+        """What the run's finished requests cost. It is final once the block has ended."""
+        return self._run.purse.spent / MICRO
 
     async def check(self, variables: Mapping[str, str] | None = None) -> None:
         """Raise ConfigError if there is no usable credential, address or CA bundle.
 
         From now on, `ANTHROPIC_*` values in `variables` are used in place of the host's.
         """
-        await self._shared.upstream.check(variables or {})
+        await self._run.upstream.check(variables or {})
 
     async def serve(self, stream: ByteStream) -> None:
         """Answer one connection from the container until it, or the gateway, is closed."""
-        if self._closed:
+        if not self._open:
             return
-        # A scope, because Task.cancel is lost if it meets a timeout or the end of a dial.
-        with anyio.CancelScope() as scope:
-            self._connections[scope] = anyio.Event()
+        with anyio.CancelScope() as connection:
+            self._connections.add(connection)
             try:
                 await http.serve(stream, self._answer, self._malformed)
             finally:
-                self._connections.pop(scope).set()
-
-    async def aclose(self) -> None:
-        """Cut off the requests in flight, and return when all are settled in the ledger."""
-        if self._closed:
-            return
-        self._closed = True
-        with anyio.CancelScope(shield=True):
-            for scope in self._connections:
-                scope.cancel()
-            for ended in list(self._connections.values()):
-                await ended.wait()
-            await self._shared.aclose()
+                self._connections.remove(connection)
+                self._disconnected.notify()
 
     async def _answer(self, exchange: http.Exchange) -> None:
-        call = Call(self._shared, exchange, next(self._numbers))
+        call = ModelCall(self._run, exchange, next(self._numbers))
         try:
-            path = routes.route(exchange.method, exchange.target, exchange.headers)
-            async with self._intake.body(exchange) as body:
-                await call.make(path, body)
+            await call.make()
             return
-        except Refusal as raised:
-            refusal = raised.with_traceback(None)  # which would keep the body in memory
-        except OrchestratorError as error:
-            refusal = self._failure(error)
-        with suppress(OrchestratorError):  # it is refused whether or not that can be written
-            call.record_refusal(refusal)
+        except (Denied, OrchestratorError) as error:
+            verdict = error.verdict if isinstance(error, Denied) else self._failure(error)
+            error.with_traceback(None)  # which would keep the body in memory
+        if not call.sent:
+            if verdict.by != "route":
+                self.trouble.forget()
+            with suppress(OrchestratorError):  # it is refused whether or not that can be written
+                call.record("deny", verdict.reason)
+                if verdict.by not in ("route", "cap", "failure"):  # harmless, or said elsewhere
+                    self.trouble.warn(f"Refused a model request: {verdict.reason}")
         if not exchange.started:
-            await refusal.send(exchange)
+            await _refuse(exchange, verdict)
 
     def _malformed(self, reason: str) -> None:
         with suppress(OrchestratorError):
-            self._shared.trail.record(
+            self._run.trail.record(
                 "model.request", request=next(self._numbers), decision="deny", reason=reason
             )
 
-    def _failure(self, error: OrchestratorError) -> Refusal:
+    def _failure(self, error: OrchestratorError) -> Verdict:
         if isinstance(error, LimitError) and not self._limited:
             self._limited = True
             self._on_limit(error)
-        if error.status is Status.BUDGET_REACHED:
-            return Refusal(str(error), 429)
-        self._shared.warn(str(error))  # it may name the host's files, so it stays on the host
-        return Refusal("the host cannot send the request; its log says why.", 502)
+        if isinstance(error, CapReached):
+            return Verdict("deny", str(error), by="cap")
+        self.trouble.warn(str(error))  # it may name the host's files, so it stays on the host
+        return Verdict("deny", "the host cannot send the request; its log says why.", by="failure")
+
+
+async def _refuse(exchange: http.Exchange, verdict: Verdict) -> None:
+    status, kind = _ERRORS.get(verdict.by, _INVALID)
+    error = {"type": kind, "message": f"Sandbox gateway: {verdict.reason}"}
+    retry = b"true" if verdict.by == "failure" else b"false"
+    headers = [(b"content-type", b"application/json"), (b"x-should-retry", retry)]
+    await exchange.respond(status, headers, json.dumps({"type": "error", "error": error}).encode())

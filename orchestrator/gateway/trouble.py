@@ -4,7 +4,6 @@ The agent retries in silence, and knows the provider only as a port on its own l
 is said here is what the host itself saw.
 """
 
-import asyncio
 import logging
 import socket
 import ssl
@@ -13,7 +12,7 @@ import time
 import httpx2
 
 from orchestrator.gateway.upstream import Upstream
-from orchestrator.guard.model.meter import Meter
+from orchestrator.guard.model.known import Json
 from orchestrator.layout import GATEWAY_PORT
 from orchestrator.text import one_line
 
@@ -23,6 +22,7 @@ QUIET_SECONDS = 15.0  # until we say that we are waiting; the first time-out com
 REPEAT_SECONDS = 45.0
 # More than the agent's retries come to. A container can provoke failures, so then they thin out.
 LINES_AT_ONCE = 40
+MAX_WARNINGS = 16
 
 # Failures that come before any of the request has left the host.
 NOT_SENT = (httpx2.ConnectError, httpx2.ConnectTimeout, httpx2.ProxyError)
@@ -38,8 +38,8 @@ class Trouble:
     """How one run's requests have fared since the last that went well."""
 
     def __init__(self, upstream: Upstream, run_id: str) -> None:
-        self._upstream = upstream
-        self._run_id = run_id
+        self.upstream, self._run_id = upstream, run_id
+        self._warned: set[str] = set()
         self._failures = self._lines = 0
         self._said_at = 0.0
         self._last: tuple[str, str] | None = None  # what the provider did, and the mend
@@ -54,16 +54,17 @@ class Trouble:
     def reword(self, error: str) -> str:
         """The agent's report of a failed request, with the real provider in it."""
         if not self._last:
-            address = self._upstream.address
+            address = self.upstream.address
             return error.replace(f"http://{_LOOPBACK}", address).replace(_LOOPBACK, address)
         what, mend = self._last
         count = f" {self._failures} attempts failed in a row." if self._failures > 1 else ""
         return f"API Error: {self._provider(what)}.{count} {mend}"
 
-    def quoted(self, text: str) -> str:
-        """The provider's own words, short and with no secret."""
-        masked = self._upstream.mask().whole(text.encode(errors="replace"))
-        return one_line(masked.decode(errors="replace").rstrip("."), 200)
+    def warn(self, message: str) -> None:
+        """The agent retries, and a hostile one floods, so each thing is said once."""
+        if message not in self._warned and len(self._warned) < MAX_WARNINGS:
+            self._warned.add(message)
+            log.warning("%s", message)
 
     def note(self, what: str, mend: str = _TRY_LATER) -> None:
         self._last = what, mend
@@ -88,7 +89,7 @@ class Trouble:
         self._last, self._failures, self._lines = None, 0, 0
 
     def _provider(self, what: str) -> str:
-        return f"the provider at {self._upstream.address} {what}"
+        return f"the provider at {self.upstream.address} {what}"
 
     def _say(self, line: str) -> None:
         self._lines += 1
@@ -97,53 +98,56 @@ class Trouble:
             log.warning("Run %s: %s", self._run_id, line)
 
 
-class Attempt:
+class ReplyProgress:
     """Follows one request, and tells `trouble` at most once how it ended."""
 
-    def __init__(self, trouble: Trouble, upstream: Upstream) -> None:
-        self.failure: str | None = None
-        """What the provider did wrong."""
-        self._trouble, self._upstream = trouble, upstream
-        self._over = False
+    def __init__(self, trouble: Trouble, *, silent: bool) -> None:
+        self.failure: str | None = None  # what the provider did wrong
+        self._trouble, self._over = trouble, silent
         self._since = 0.0
-        self._timer: asyncio.TimerHandle | None = None
+        self._reminder: float | None = None  # when it is due, while we wait for the provider
 
     def listen(self) -> None:
         """From now until `heard`, it is the provider that we wait for."""
         self._since = time.monotonic()
-        self._remind_in(QUIET_SECONDS)
+        self._reminder = None if self._over else self._since + QUIET_SECONDS
 
-    def heard(self, status: int, meter: Meter, *, ended: bool = False) -> None:
+    def remind(self) -> float:
+        """Say that we are still waiting, if that is due. Returns how soon to ask again."""
+        now = time.monotonic()
+        if self._reminder and self._reminder <= now:
+            self._reminder = now + REPEAT_SECONDS
+            self._trouble.waiting(self._silence())
+        return min(QUIET_SECONDS, self._reminder - now) if self._reminder else QUIET_SECONDS
+
+    def heard(self, status: int, events: list[Json]) -> None:
         """Call it before the agent hears the same, since the agent may give up at once."""
-        self._stop_timer()
-        if self._over or not (ended or meter.error or meter.whole):
-            return
-        said = f" ({self._trouble.quoted(meter.error)})" if meter.error else ""
-        if status in _BAD_REQUEST:
-            self._trouble.forget()
-        elif status in (401, 403):
-            self._fail(f"answered {status}{said}", f"Check {self._upstream.credential_name}.")
-        elif status >= 400:
-            self._fail(f"answered {status}{said}")
-        elif meter.error:
-            self._fail(f"sent an error in its reply{said}")
-        elif meter.whole:
-            self._trouble.recovered()
-        else:
-            self._fail(f"answered {status}, but not with a whole message")
-        self.close()
+        self._reminder, error, whole = None, None, False
+        for event in events:
+            match event:
+                case {"type": "error"}:
+                    error = _error_in(event) or "error"
+                case {"type": "message_delta", "delta": {"stop_reason": reason}}:
+                    whole |= reason is not None
+                case {"type": "message_stop"}:
+                    whole = True
+        if error or whole:
+            self._judge(status, error, whole)
+
+    def ended(self, status: int, message: Json) -> None:
+        self._judge(status, _error_in(message), whole="content" in message)
 
     def abandoned(self) -> None:
         """The agent has hung up: it has run out of patience, or was interrupted."""
-        if self._timer and time.monotonic() - self._since >= QUIET_SECONDS:
+        if self._reminder and time.monotonic() - self._since >= QUIET_SECONDS:
             self._fail(self._silence())
-        elif self._timer:
+        elif self._reminder:
             self._trouble.note(self._silence())
         self.close()
 
     def broke(self, error: httpx2.HTTPError) -> None:
         cause = _first_cause(error)
-        detail = self._trouble.quoted(str(cause) or type(cause).__name__)
+        detail = self._quoted(str(cause) or type(cause).__name__)
         if isinstance(cause, ConnectionRefusedError):
             self._fail("was not reached: the connection was refused", _CHECK_ADDRESS)
         elif isinstance(cause, socket.gaierror):
@@ -157,8 +161,27 @@ class Attempt:
             self._fail(f"broke off its reply ({detail})")
 
     def close(self) -> None:
-        self._over = True
-        self._stop_timer()
+        self._over, self._reminder = True, None
+
+    def _judge(self, status: int, error: str | None, whole: bool) -> None:
+        if self._over:
+            return
+        said = f" ({self._quoted(error)})" if error else ""
+        if status in _BAD_REQUEST:
+            self._trouble.forget()
+        elif status in (401, 403):
+            self._fail(
+                f"answered {status}{said}", f"Check {self._trouble.upstream.credential_name}."
+            )
+        elif status >= 400:
+            self._fail(f"answered {status}{said}")
+        elif error:
+            self._fail(f"sent an error in its reply{said}")
+        elif whole:
+            self._trouble.recovered()
+        else:
+            self._fail(f"answered {status}, but not with a whole message")
+        self.close()
 
     def _fail(self, what: str, mend: str = _TRY_LATER) -> None:
         if not self._over:
@@ -168,18 +191,16 @@ class Attempt:
     def _silence(self) -> str:
         return f"sent nothing for {time.monotonic() - self._since:.0f} s"
 
-    def _remind_in(self, seconds: float) -> None:
-        if not self._over:
-            self._timer = asyncio.get_running_loop().call_later(seconds, self._remind)
+    def _quoted(self, text: str) -> str:
+        """The provider's own words, short and with no secret."""
+        masked = self._trouble.upstream.mask().whole(text.encode(errors="replace"))
+        return one_line(masked.decode(errors="replace").rstrip("."), 200)
 
-    def _stop_timer(self) -> None:
-        if self._timer:
-            self._timer.cancel()
-            self._timer = None
 
-    def _remind(self) -> None:
-        self._trouble.waiting(self._silence())
-        self._remind_in(REPEAT_SECONDS)
+def _error_in(reply: Json) -> str | None:
+    error = reply.get("error")
+    words = (error.get("type"), error.get("message")) if isinstance(error, dict) else (error,)
+    return ": ".join(word for word in words if isinstance(word, str)) or None
 
 
 def _first_cause(error: BaseException) -> BaseException:

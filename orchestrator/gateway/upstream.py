@@ -1,148 +1,212 @@
-"""Sends one run's requests to the provider, with the host's credential and headers.
+"""Sends one run's requests to the provider, through the host's proxy and with the host's headers.
 
-Each run has its own connections, so none waits for another's.
+It learns each secret that goes out, so that it can mask an echo. Each run has its own connections,
+so none waits for another's.
 """
 
+import base64
 import os
+import re
+import ssl
 from collections import ChainMap
 from collections.abc import Callable, Mapping
+from contextlib import aclosing, suppress
 from functools import lru_cache
+from urllib.parse import quote
 
+import httpcore2  # noqa: F401  (httpx2 would import it during the first request)
 import httpx2
 
-from orchestrator.config.gateway import GatewaySettings, ModelCredential
-from orchestrator.egress.credentials import Credential
+from orchestrator.config.gateway import GatewaySettings, checked_header
+from orchestrator.egress import trust
+from orchestrator.egress.company import proxy_for
 from orchestrator.egress.echo import Mask
 from orchestrator.egress.http import Headers
 from orchestrator.errors import ConfigError
-from orchestrator.gateway import headers
-from orchestrator.gateway.transport import proxy_login, transport_to
+from orchestrator.gateway import providers
+from orchestrator.guard.model.routes import ModelRoute
+from orchestrator.guard.model.screen import Screened
+from orchestrator.tasks import in_thread
 
-ANTHROPIC = "https://api.anthropic.com"
 # A shorter key is a stand-in for a server that wants none, such as "test". Masking it would
 # rewrite that word in the code that the model writes.
 MIN_MASKED = 12
 
 # A reply that is not streamed says nothing until it is done, and may take ten minutes.
 _TIMEOUTS = {"connect": 30.0, "write": 120.0, "read": 15 * 60.0, "pool": None}
-_USUAL_SOURCES = (  # in the order in which Claude Code tries them
-    ModelCredential(env="ANTHROPIC_AUTH_TOKEN", kind="bearer"),
-    ModelCredential(env="ANTHROPIC_API_KEY"),
-)
+_POOL = httpx2.Limits(max_connections=None, max_keepalive_connections=8, keepalive_expiry=30)
+_NO_TRUST = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+
+_CUSTOM, _BETA = "ANTHROPIC_CUSTOM_HEADERS", "anthropic-beta"
+_CREDENTIAL = re.compile(r"auth|cookie|credential|jwt|key|passw|secret|signature|token")
+_ESCAPED_NEWLINE = re.compile(r"\\n[\w-]+:")
 
 _url = lru_cache(maxsize=64)(httpx2.URL)
 
 
 async def prepare(settings: GatewaySettings) -> None:
     """Do ahead of any run what would slow the first one. Raises ConfigError as `check` would."""
-    upstream = Upstream(settings, conceal=lambda secret: None)
-    await upstream.check({})
-    await upstream.aclose()
+    async with aclosing(Upstream(settings, conceal=lambda secret: None)) as upstream:
+        await upstream.check({})
 
 
 class Upstream:
     def __init__(self, settings: GatewaySettings, conceal: Callable[[str], None]) -> None:
-        self._settings = settings
-        self._conceal = conceal
-        self._given: dict[str, str] = {}
-        self._variables = ChainMap(self._given, os.environ)
-        self._custom: dict[str, dict[str, str]] = {}  # by the variable's text, old ones too
-        self._credentials: dict[ModelCredential, Credential] = {}
+        self._settings, self._conceal = settings, conceal
+        self._variables = ChainMap({}, os.environ)
+        self.provider = providers.in_use()(settings, self._variables, self._learn)
         self._transports: dict[str, httpx2.AsyncHTTPTransport] = {}
-        self._proxy_logins: set[str] = set()
+        self._secrets: set[str] = set()  # old ones too, which a server may still echo
+        # Such as a project's name in a header: a plain word, which the model may write too.
+        self._private: set[str] = set()
+        self._configured = _credentials_in(settings.headers)
 
     async def check(self, variables: Mapping[str, str]) -> None:
         """Prefer `variables` to the host's from now on. Raise ConfigError if none would work."""
-        self._custom_headers(ChainMap(dict(variables), self._variables))
-        self._given.update(variables)
-        await self._credential(self._source()).value()
-        await self._transport(self.base_url)
+        self._custom_headers(variables if _CUSTOM in variables else self._variables)
+        self._variables.update(variables)
+        await self.provider.sign(self.provider.base_url, b"")
+        await self._transport(self.provider.base_url)
 
     @property
     def credential_name(self) -> str:
-        return "gateway.credential" if self._settings.credential else str(self._source().env)
-
-    def mask(self, *, model_output: bool = False) -> Mask:
-        """A header may hold a plain word, such as a project's name, that the model writes too."""
-        used = {secret for each in self._credentials.values() for secret in each.used}
-        for custom in self._custom.values():
-            used |= headers.secrets(custom, credentials_only=model_output)
-        used |= headers.secrets(self._settings.headers, credentials_only=True)
-        long = {secret for secret in used if len(secret) >= MIN_MASKED}
-        return Mask(map(str.encode, long if model_output else long | self._proxy_logins))
-
-    async def post(self, target: str, sent: Headers, body: bytes) -> httpx2.Response:
-        """Send a request and return once the reply's head is in. The caller closes the reply."""
-        base_url, source = self.base_url, self._source()
-        credential, transport = self._credential(source), await self._transport(base_url)
-        custom = self._custom_headers(self._variables)
-
-        async def send(secret: str) -> httpx2.Response:
-            proof = {"x-api-key": secret}
-            if source.kind == "bearer":
-                proof = {"authorization": f"Bearer {secret}"}
-            # Settings win over variables. Among variables a header wins, as in Anthropic's SDKs.
-            layers = (custom, proof) if self._settings.credential else (proof, custom)
-            request = httpx2.Request(
-                "POST",
-                _url(base_url + target),
-                headers=headers.added(sent, *layers, self._settings.headers),
-                content=body,
-                extensions={"timeout": _TIMEOUTS},
-            )
-            return await transport.handle_async_request(request)
-
-        reply = await send(secret := await credential.value())
-        if reply.status_code != 401:
-            return reply
-        await reply.aread()  # which frees the connection, whatever happens next
-        credential.rejected()
-        fresh = await credential.value()
-        return reply if fresh == secret else await send(fresh)
-
-    async def aclose(self) -> None:
-        for transport in self._transports.values():
-            await transport.aclose()
-
-    @property
-    def base_url(self) -> str:
-        chosen = self._settings.base_url or self._variables.get("ANTHROPIC_BASE_URL") or ANTHROPIC
-        return chosen.rstrip("/")
+        return self.provider.credential_name
 
     @property
     def address(self) -> str:
         """The provider, to show to people. Some gateways have a secret in their path."""
-        url = _url(self.base_url)
+        url = _url(self.provider.base_url)
         return f"{url.scheme}://{url.netloc.decode()}"
 
+    def mask(self, *, model_output: bool = False) -> Mask:
+        long = {each for each in self._secrets | self._configured if len(each) >= MIN_MASKED}
+        return Mask(map(str.encode, long if model_output else long | self._private))
+
+    async def post(self, route: ModelRoute, sent: Headers, request: Screened) -> httpx2.Response:
+        """Send a request and return once the reply's head is in. The caller closes the reply."""
+        base_url = self.provider.base_url
+        path, headers, body = self.provider.outgoing(route, sent, request)
+        url, custom = base_url + path, self._custom_headers(self._variables)
+        signature = await self.provider.sign(url, body)
+        transport = await self._transport(base_url)
+
+        async def send(proof: Mapping[str, str]) -> httpx2.Response:
+            # Settings win over variables. Among variables a header wins, as in Anthropic's SDKs.
+            layers = (custom, proof) if self._settings.credential else (proof, custom)
+            outgoing = httpx2.Request(
+                "POST",
+                _url(url),
+                headers=_layered(headers, *layers, self._settings.headers),
+                content=body,
+                extensions={"timeout": _TIMEOUTS},
+            )
+            return await transport.handle_async_request(outgoing)
+
+        reply = await send(signature)
+        if reply.status_code != 401:
+            return reply
+        async with aclosing(reply):  # which frees the connection, whatever happens next
+            await reply.aread()
+        self.provider.rejected()
+        fresh = await self.provider.sign(url, body)
+        return reply if fresh == signature else await send(fresh)
+
+    async def aclose(self) -> None:
+        for transport in self._transports.values():
+            await transport.aclose()  # which shields itself
+
+    def _learn(self, secret: str) -> None:
+        if secret not in self._secrets:
+            self._conceal(secret)
+            self._secrets.add(secret)
+
     def _custom_headers(self, variables: Mapping[str, str]) -> dict[str, str]:
-        text = variables.get(headers.VARIABLE, "")
-        if text not in self._custom:
-            custom = self._custom[text] = headers.from_variable(text)
-            long = {secret for secret in headers.secrets(custom) if len(secret) >= MIN_MASKED}
-            for secret in long | headers.secrets(custom, credentials_only=True):
-                self._conceal(secret)
-        return self._custom[text]
-
-    def _source(self) -> ModelCredential:
-        if self._settings.credential:
-            return self._settings.credential
-        for variables in (self._given, self._variables):
-            for source in _USUAL_SOURCES:
-                if variables.get(str(source.env)):
-                    return source
-        raise ConfigError(
-            "There is no credential for the model. Set ANTHROPIC_API_KEY or ANTHROPIC_AUTH_TOKEN "
-            "on the host, or gateway.credential in the config file."
-        )
-
-    def _credential(self, source: ModelCredential) -> Credential:
-        new = Credential(source, self.credential_name, self._conceal, self._variables)
-        return self._credentials.setdefault(source, new)
+        custom = _parsed(variables.get(_CUSTOM, ""))
+        for secret in _credentials_in(custom):
+            self._learn(secret)
+        for name, value in custom.items():
+            if name != _BETA and len(value) >= MIN_MASKED and value not in self._private:
+                self._conceal(value)
+                self._private.add(value)
+        return custom
 
     async def _transport(self, base_url: str) -> httpx2.AsyncHTTPTransport:
-        if base_url not in self._transports:
-            self._proxy_logins |= proxy_login(base_url)
-            new = await transport_to(base_url)
-            self._transports.setdefault(base_url, new)
-        return self._transports[base_url]
+        """A bare transport: unlike a client, it knows nothing of redirects, cookies or .netrc."""
+        if known := self._transports.get(base_url):
+            return known
+        url = _checked(base_url)
+        proxy, tls = _company_proxy(url), _NO_TRUST
+        if proxy and proxy.userinfo:  # its error pages quote the request, in these spellings
+            pair = f"{proxy.username}:{proxy.password}".encode()
+            login = base64.b64encode(pair).decode().rstrip("=")
+            self._private |= {login, quote(login), quote(login, safe="")}
+        if "https" in (url.scheme, proxy and proxy.scheme):
+            tls = await in_thread(_context, *map(os.environ.get, trust.VARIABLES))
+        via = proxy and httpx2.Proxy(proxy, ssl_context=tls if proxy.scheme == "https" else None)
+        new = httpx2.AsyncHTTPTransport(verify=tls, proxy=via, limits=_POOL)
+        return self._transports.setdefault(base_url, new)
+
+
+def _parsed(text: str) -> dict[str, str]:
+    """Read `Name: value` lines. An error quotes nothing from them, as any part may be a secret."""
+    headers: dict[str, str] = {}
+    for number, line in enumerate(text.split("\n"), 1):
+        name, colon, value = line.partition(":")
+        try:
+            if _ESCAPED_NEWLINE.search(value):
+                raise ValueError(r"it has \n in place of a line break; in a shell, write $'A\nB'")
+            if colon:
+                headers.update([checked_header(name, value)])
+            elif line.strip():
+                raise ValueError("write each header as Name: value, on a line of its own")
+        except ValueError as problem:
+            raise ConfigError(f"{_CUSTOM}, line {number}: {problem}.") from None
+    return headers
+
+
+def _credentials_in(headers: Mapping[str, str]) -> set[str]:
+    """The values of those named like one, and the token alone of one such as `Bearer TOKEN`."""
+    values = {value for name, value in headers.items() if _CREDENTIAL.search(name)}
+    return values | {value.rpartition(" ")[2] for value in values}
+
+
+def _layered(sent: Headers, *layers: Mapping[str, str]) -> Headers:
+    """`sent` with each layer over it in turn. A header replaces its namesakes; betas add up."""
+    for layer in layers:
+        for name, value in layer.items():
+            key = name.encode()
+            betas = [old for other, old in sent if other == key] if name == _BETA else []
+            sent = [header for header in sent if header[0] != key]
+            sent.append((key, b",".join([*betas, value.encode()])))
+    return sent
+
+
+def _checked(base: str) -> httpx2.URL:
+    with suppress(httpx2.InvalidURL):
+        url = httpx2.URL(base)
+        plain = not url.userinfo and not {"?", "#"} & set(base) and (url.port or 0) < 2**16
+        if url.scheme in ("http", "https") and url.host and plain:
+            return url
+    raise ConfigError(
+        "gateway.base_url, or else ANTHROPIC_BASE_URL, must look like https://HOST[:PORT][/PATH], "
+        "with no user name, password or query."
+    )
+
+
+def _company_proxy(url: httpx2.URL) -> httpx2.URL | None:
+    port = url.port or (443 if url.scheme == "https" else 80)
+    if not (chosen := proxy_for(url.scheme, url.raw_host.decode(), port)):
+        return None
+    with suppress(httpx2.InvalidURL):
+        if (proxy := httpx2.URL(chosen)).scheme in ("http", "https") and proxy.host:
+            return proxy
+    raise ConfigError(
+        f"The host's proxy for {url.host} is not an http:// or https:// URL. "
+        "Correct HTTPS_PROXY or ALL_PROXY, or add the host to NO_PROXY."
+    )
+
+
+@lru_cache(maxsize=1)
+def _context(*chosen: str | None) -> ssl.SSLContext:
+    """Reading the bundles would slow every warm start, so it is done again only for new ones."""
+    return trust.client_context(trust.host_certificates())

@@ -1,8 +1,8 @@
 """The spend ledger, which any number of processes and hosts share.
 
-No account's spent plus held passes its cap by a reservation. A transaction locks accounts by
-writing to them, always in the order of their keys and before it reads them, which serialises
-rivals without deadlock on SQLite and PostgreSQL alike. Every method blocks.
+A reservation is decided and stored in one transaction. That locks accounts by writing to them,
+always in the order of their keys and before it reads them, which serialises rivals without
+deadlock on SQLite and PostgreSQL alike. Every method blocks.
 """
 
 import secrets
@@ -10,31 +10,40 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from functools import cache
+from typing import NamedTuple
 
 import sqlalchemy as sa
 
-from orchestrator.records.caps import Account, Balance, Cap, Exhausted, Need, Wait, allot
+from orchestrator.guard.model.caps import Need, Standing, allot
+from orchestrator.guard.verdict import Denied, Verdict
+from orchestrator.records.caps import Cap, SpendAccount
 from orchestrator.records.database import transaction, writing
 from orchestrator.records.ledger_schema import accounts, holds
 from orchestrator.records.witness import NOBODY, count
 
-# A hold that is not renewed for this long belongs to a dead process. It also bounds how far the
-# clocks of hosts that share a ledger may differ.
+# A reservation that is not renewed for this long belongs to a dead process. It also bounds how far
+# the clocks of hosts that share a ledger may differ.
 LEASE = timedelta(seconds=60)
 
 _DESCRIPTION = ("key", "scope", "tenant", "name", "period")
 _OPEN = holds.insert()
-_CLOSE = holds.delete().where(holds.c.id == sa.bindparam("hold"))
+_CLOSE = holds.delete().where(holds.c.id == sa.bindparam("closed"))
 
 
 @dataclass
-class Hold:
+class Reservation:
     """Room that is kept for one request. `owed` is what the ledger charges if it is abandoned."""
 
     id: str
-    accounts: Sequence[Account]
+    accounts: Sequence[SpendAccount]
     amount: int
     owed: int
+
+
+class Balance(NamedTuple):
+    account: SpendAccount
+    spent: int
+    reserved: int
 
 
 class Ledger:
@@ -42,57 +51,65 @@ class Ledger:
         self._database = database
 
     def reserve(
-        self, charged: Sequence[Account], caps: Sequence[Cap], need: Need, owed: int
-    ) -> Hold | Wait | Exhausted:
-        """Hold as much of `need` as every cap has room for, to be renewed until it is settled."""
+        self, charged: Sequence[SpendAccount], caps: Sequence[Cap], need: Need, owed: int
+    ) -> Reservation | Verdict:
+        """As much of `need` as every cap has room for, to be renewed until it is settled."""
         with writing(self._database) as write:
             connection = write.connection
             before = post(connection, charged, held=need.most)  # the usual outcome, and the lock
-            standing = [(cap, Balance(cap.account, *before[cap.account.key])) for cap in caps]
-            outcome = allot(need, standing)
-            if isinstance(outcome, int):
-                if outcome < need.most:
-                    post(connection, charged, held=outcome - need.most)
-                hold = Hold(secrets.token_hex(16), charged, outcome, min(owed, outcome))
-                connection.execute(_OPEN, _row(hold))
-                return hold
-            connection.rollback()
-        if isinstance(outcome, Wait):
+            standing = [Standing(cap.setting, cap.amount, *before[cap.account.key]) for cap in caps]
+            try:
+                amount = allot(need, standing)
+            except Denied as denied:
+                verdict = denied.verdict
+                connection.rollback()
+            else:
+                if amount < need.most:
+                    post(connection, charged, held=amount - need.most)
+                made = Reservation(secrets.token_hex(16), charged, amount, min(owed, amount))
+                named = [[each.scope, each.tenant, each.name, each.period] for each in charged]
+                expiry = datetime.now(UTC) + LEASE
+                connection.execute(_OPEN, {**vars(made), "accounts": named, "expires_at": expiry})
+                return made
+        if verdict.by == "reserved":
             self.collect_abandoned()
-        return outcome
+        return verdict
 
-    def renew(self, hold: Hold, owed: int) -> bool:
+    def renew(self, reservation: Reservation, owed: int) -> bool:
         """Extend the lease. False if it was too late, and the room may be someone else's."""
+        its_row = holds.update().where(holds.c.id == reservation.id)
         renewal = {"owed": owed, "expires_at": datetime.now(UTC) + LEASE}
         with writing(self._database) as write:
-            found = write.connection.execute(holds.update().where(holds.c.id == hold.id), renewal)
-        if found.rowcount:
-            hold.owed = owed
-        return bool(found.rowcount)
+            found = write.connection.execute(its_row, renewal).rowcount
+        if found:
+            reservation.owed = owed
+        return bool(found)
 
-    def settle(self, hold: Hold, cost: int) -> None:
+    def settle(self, reservation: Reservation, cost: int) -> None:
         """Give the room back and charge `cost`, in place of anything charged for abandonment."""
         with writing(self._database) as write:
-            was_held = write.connection.execute(_CLOSE, {"hold": hold.id}).rowcount
-            write.spent, held = (cost, -hold.amount) if was_held else (cost - hold.owed, 0)
-            post(write.connection, hold.accounts, spent=write.spent, held=held)
+            found = write.connection.execute(_CLOSE, {"closed": reservation.id}).rowcount
+            write.spent, room = (
+                (cost, reservation.amount) if found else (cost - reservation.owed, 0)
+            )
+            post(write.connection, reservation.accounts, spent=write.spent, held=-room)
 
-    def charge(self, charged: Sequence[Account], cost: int) -> None:
+    def charge(self, charged: Sequence[SpendAccount], cost: int) -> None:
         """Record a request that no cap applied to."""
         with writing(self._database) as write:
             write.spent = cost
             post(write.connection, charged, spent=cost)
 
     def collect_abandoned(self) -> None:
-        """Settle each hold whose lease has run out, at the most that it can have cost."""
+        """Settle each reservation whose lease has run out, at the most that it can have cost."""
         expired = holds.c.expires_at < datetime.now(UTC)
         with transaction(self._database) as connection:
             abandoned = connection.scalars(sa.select(holds.c.id).where(expired)).all()
-        for hold_id in abandoned:
+        for its_id in abandoned:
             with transaction(self._database) as connection:
-                take = holds.delete().where(holds.c.id == hold_id, expired).returning(holds)
+                take = holds.delete().where(holds.c.id == its_id, expired).returning(holds)
                 if row := connection.execute(take).first():
-                    charged = [Account(*fields) for fields in row.accounts]
+                    charged = [SpendAccount(*fields) for fields in row.accounts]
                     post(connection, charged, spent=row.owed, held=-row.amount)
                     count(connection, NOBODY, spent=row.owed)
 
@@ -102,15 +119,17 @@ class Ledger:
         query = accounts.select().where(wanted).order_by(accounts.c.period.desc(), accounts.c.key)
         with transaction(self._database) as connection:
             return [
-                Balance(Account(row.scope, row.tenant, row.name, row.period), row.spent, row.held)
+                Balance(
+                    SpendAccount(row.scope, row.tenant, row.name, row.period), row.spent, row.held
+                )
                 for row in connection.execute(query)
             ]
 
 
 def post(
-    connection: sa.Connection, charged: Sequence[Account], spent: int = 0, held: int = 0
+    connection: sa.Connection, charged: Sequence[SpendAccount], spent: int = 0, held: int = 0
 ) -> dict[str, tuple[int, int]]:
-    """Add to each account, and return by key what it had spent and held before."""
+    """Add to each account, and return by key what it had spent and reserved before."""
     values: dict[str, object] = {"spent": spent, "held": held}
     for n, account in enumerate(sorted(charged, key=lambda account: account.key)):
         values |= {f"{name}{n}": getattr(account, name) for name in _DESCRIPTION}
@@ -128,8 +147,3 @@ def _addition(number: int) -> sa.TextClause:
         "ON CONFLICT (key) DO UPDATE SET spent = spend_accounts.spent + excluded.spent, "
         "held = spend_accounts.held + excluded.held RETURNING key, spent, held"
     )
-
-
-def _row(hold: Hold) -> dict[str, object]:
-    charged = [[a.scope, a.tenant, a.name, a.period] for a in hold.accounts]
-    return {**vars(hold), "accounts": charged, "expires_at": datetime.now(UTC) + LEASE}

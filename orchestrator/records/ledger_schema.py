@@ -5,7 +5,7 @@ import sqlalchemy as sa
 from orchestrator.records.schema import JsonText, UtcTime, metadata
 
 # A running total for each thing that can have a cap, so a check costs the same however long the
-# history. `held` is always the sum of the holds that name the account.
+# history. `held` is always the sum of the reservations that name the account.
 accounts = sa.Table(
     "spend_accounts",
     metadata,
@@ -18,7 +18,7 @@ accounts = sa.Table(
     sa.Column("held", sa.BigInteger, nullable=False),
 )
 
-# One row for each request in flight under a cap. `owed` is charged if its process dies.
+# A reservation for each request in flight under a cap. `owed` is charged if its process dies.
 holds = sa.Table(
     "spend_holds",
     metadata,

@@ -18,10 +18,12 @@ from orchestrator.principal import Principal
 from orchestrator.records.caps import accounts_for
 from orchestrator.records.ledger import Ledger
 from orchestrator.records.runs import RunStore
+from orchestrator.wire.memory import MemoryShare
 
 KEY = "sk-ant-canary-3f9a1c77d2e4"
 MODEL = "claude-opus-5-6"  # $4 and $20 for a million tokens
 EVENTS = [(b"content-type", b"text/event-stream")]
+MARKER = {"type": "ephemeral"}
 
 
 def request(content="Hello", **fields):
@@ -43,6 +45,19 @@ def closing(**usage):
     delta = {"stop_reason": "end_turn"}
     usage = {"output_tokens": 20, **usage}
     return event("message_delta", delta=delta, usage=usage) + event("message_stop")
+
+
+def count(body):
+    """A tokenizer for which "word" is one token, as is any other byte of any key or text."""
+
+    def size(value):
+        if isinstance(value, dict):
+            return sum(size(key) + size(item) for key, item in value.items())
+        if isinstance(value, list):
+            return sum(map(size, value))
+        return len(str(value).replace("word", "w").encode())
+
+    return size([body.get(name, "") for name in ("system", "tools", "messages", "tool_choice")])
 
 
 async def until(condition):
@@ -116,15 +131,18 @@ class Rig:
         self.events, self.limits = [], []
         principal = principal or Principal(user="ada", tenant="acme")
         self.run = RunStore(self.config.records).begin(principal, on_event=self.events.append)
-        self.gateway = Gateway(self.config, self.run, self.limits.append)
+        self.memory = MemoryShare(self.config.limits)
+        self.gateway = Gateway(self.config, self.run, self.limits.append, self.memory)
         self.ledger = Ledger(self.run.database)
 
     async def __aenter__(self):
         self._stack = stack = AsyncExitStack()
         stack.callback(self.run.finish, Status.DONE)
-        self.port = await stack.enter_async_context(listening(self.gateway.serve))
+        self.connections, self._block = 0, anyio.CancelScope()
+        self._owner = asyncio.create_task(self._own_gateway())
+        self.port = await stack.enter_async_context(listening(self._serve))
         self.url = f"http://127.0.0.1:{self.port}"
-        stack.push_async_callback(self.gateway.aclose)
+        stack.push_async_callback(self.end_run)
         unlimited = httpx2.Limits(max_connections=None)
         client = httpx2.AsyncClient(
             base_url=self.url, trust_env=False, verify=False, timeout=60, limits=unlimited
@@ -134,6 +152,23 @@ class Rig:
 
     async def __aexit__(self, *_):
         await self._stack.aclose()
+
+    async def end_run(self):
+        """The harshest way: the block that the gateway lives in is cancelled."""
+        self._block.cancel()
+        await asyncio.shield(self._owner)
+
+    async def _own_gateway(self):
+        with self._block:
+            async with self.gateway:
+                await anyio.sleep_forever()
+
+    async def _serve(self, stream):
+        self.connections += 1
+        try:
+            await self.gateway.serve(stream)
+        finally:
+            self.connections -= 1
 
     async def post(self, body=None, path="/v1/messages", **options):
         return await self.client.post(path, json=body or request(stream=True), **options)
@@ -145,7 +180,7 @@ class Rig:
         return [found["data"] for found in self.events if found["kind"] == kind]
 
     def balance(self):
-        """The tenant's spent and held for the month, in millionths of a dollar."""
+        """The tenant's spent and reserved for the month, in millionths of a dollar."""
         account = accounts_for(self.config.budget, "", self.run.principal, datetime.now(UTC))[3]
         found = [b for b in self.ledger.balances([account.period]) if b.account == account]
-        return (found[0].spent, found[0].held) if found else (0, 0)
+        return (found[0].spent, found[0].reserved) if found else (0, 0)

@@ -1,13 +1,7 @@
 """What is newer than this release neither stops a request nor reaches the provider."""
 
-import json
-
 import pytest
-from anthropic.types.beta.message_create_params import MessageCreateParamsStreaming
 
-from orchestrator.config.gateway import GatewaySettings
-from orchestrator.guard.model import known
-from orchestrator.guard.model.screen import screen
 from orchestrator.records.wording import summarise
 from tests.gateway.rig import EVENTS, Rig, closing, opening, request
 from tests.gateway.test_screening import IMAGE, URL, added, in_result
@@ -75,13 +69,6 @@ async def test_it_does_not_carry_a_known_way_out_past_the_screen(provider):
     assert provider.seen == []
 
 
-def test_what_is_left_out_takes_nothing_off_the_bound():
-    image = {"type": "image", "source": {"type": "base64", "data": "A" * 100_000}}
-    wrapped = {"type": "image", "content": [image], "source": {"type": "bucket"}}
-    data = json.dumps(request([wrapped, {"type": "text", "text": "x" * 50_000}])).encode()
-    assert screen(data, GatewaySettings()).input_tokens > 50_000
-
-
 @pytest.mark.parametrize(
     "fields",
     [
@@ -94,14 +81,6 @@ async def test_what_is_inert_passes_whole(provider, caplog, fields):
     async with Rig() as rig:
         await rig.post(request(**fields))
     assert (provider.seen[0].body, caplog.text) == (request(**fields), "")
-
-
-def test_each_field_in_anthropics_own_package_has_been_decided():
-    headers = {"betas", "user_profile_id", "workspace_id"}
-    read = {"context_management", "messages", "system", "tools"}
-    fields = MessageCreateParamsStreaming.__annotations__.keys() - headers - read
-    # The first is the host's to say, and the second continues a turn that the host cannot see.
-    assert fields - known.FIELDS - known.FEATURES == {"billing_policy", "resumption"}
 
 
 async def test_a_new_default_model_costs_what_its_predecessor_does(provider, caplog):

@@ -3,11 +3,15 @@
 import asyncio
 import json
 import logging
+import pickle
+import threading
 from datetime import timedelta
 
 import httpx2
 import pytest
+from click.testing import CliRunner
 
+from orchestrator.cli.spend import spend
 from orchestrator.errors import Status
 from orchestrator.gateway import purse
 from orchestrator.principal import Principal
@@ -62,6 +66,7 @@ async def test_max_tokens_is_lowered_to_fit_and_then_the_run_ends(greedy):
     assert limit.status is Status.BUDGET_REACHED
     assert "of $0.30 is spent" in str(limit)
     assert "budget.run_usd" in str(limit)
+    assert pickle.loads(pickle.dumps(limit)).setting == "run_usd"
 
 
 async def test_with_room_to_spare_a_request_is_left_alone(greedy):
@@ -90,6 +95,7 @@ async def test_a_cap_is_shared_by_whom_it_names(greedy, setting, shares, apart):
         async with Rig(principal, budget={setting: 0.2}) as rig:
             statuses.append((await rig.post(LONG)).status_code)
         assert all(f"budget.{setting}" in str(limit) for limit in rig.limits)
+        assert all(limit.setting == setting for limit in rig.limits)
     assert statuses == [200, 429, 200]
 
 
@@ -98,6 +104,7 @@ async def test_a_groups_cap_is_shared_across_tenants(greedy):
     for principal, group in [(ADA, "one"), (OTHER_ADA, "one"), (ADA, "two")]:
         async with Rig(principal, budget={"group": group, "group_usd": 0.2}) as rig:
             statuses.append((await rig.post(LONG)).status_code)
+        assert all(limit.setting == "group_usd" for limit in rig.limits)
     assert statuses == [200, 429, 200]
 
 
@@ -139,7 +146,7 @@ async def test_a_request_given_up_while_waiting_is_never_sent(paused, caplog):
         waiting = asyncio.create_task(rig.post(LONG))
         await until(lambda: "Waiting for other requests" in caplog.text)
         waiting.cancel()
-        await until(lambda: len(rig.gateway._connections) == 1)
+        await until(lambda: rig.connections == 1)
     assert len(paused.seen) == 1
 
 
@@ -156,14 +163,14 @@ async def test_a_cut_stream_is_charged_and_its_room_given_back(paused, cutter):
             events = reply.aiter_raw()
             assert await anext(events) == opening()
             if cutter == "end of the run":
-                await rig.gateway.aclose()
+                await rig.end_run()
             if cutter != "container":
                 with pytest.raises(httpx2.RemoteProtocolError):  # the cut is not hidden
                     await anext(events)
         await until(lambda: cutter == "provider" or paused.hung_up.is_set())
-    spent, held = rig.balance()
+    spent, reserved = rig.balance()
     assert 400 + 500 * 20 <= spent < 1_000_000
-    assert (held, rig.gateway.cost_usd) == (0, spent / 1e6)
+    assert (reserved, rig.gateway.cost_usd) == (0, spent / 1e6)
     assert rig.recorded("model.reply")[0]["complete"] is False
 
 
@@ -188,7 +195,7 @@ async def test_a_cost_above_the_reservation_is_charged_in_full_and_said(provider
     assert "a cap may be passed" in caplog.text
 
 
-async def test_a_long_request_renews_its_hold_and_is_cut_if_it_loses_it(paused, monkeypatch):
+async def test_a_long_request_renews_its_reservation_and_is_cut_if_it_loses_it(paused, monkeypatch):
     monkeypatch.setattr(purse, "RENEW_SECONDS", 0.02)
     monkeypatch.setattr(ledger, "LEASE", timedelta(0))
     async with Rig(budget={"run_usd": 1}) as rig, rig.stream(LONG):
@@ -204,15 +211,34 @@ async def test_a_long_request_renews_its_hold_and_is_cut_if_it_loses_it(paused, 
     assert rig.balance() == (round(rig.gateway.cost_usd * 1e6), 0)
 
 
-async def test_closing_at_any_moment_leaves_nothing_held(paused):
+async def test_closing_at_any_moment_leaves_nothing_reserved(paused):
     for turns in range(0, 120, 8):
         async with Rig(budget={"run_usd": 10}) as rig:
             posting = asyncio.create_task(rig.post(LONG))
             for _ in range(turns):
                 await asyncio.sleep(0)
-            await rig.gateway.aclose()
+            await rig.end_run()
             await asyncio.gather(posting, return_exceptions=True)
         assert rig.balance()[1] == 0
+
+
+async def test_room_that_is_granted_as_the_run_ends_is_given_back(provider, monkeypatch):
+    began, ending, reserve = threading.Event(), threading.Event(), ledger.Ledger.reserve
+
+    def slowly(*arguments):
+        began.set()
+        ending.wait(60)
+        return reserve(*arguments)
+
+    monkeypatch.setattr(ledger.Ledger, "reserve", slowly)
+    async with Rig(budget={"run_usd": 1}) as rig:
+        posting = asyncio.create_task(rig.post(LONG))
+        await until(began.is_set)
+        asyncio.get_running_loop().call_later(0.02, ending.set)
+        await rig.end_run()
+        await asyncio.gather(posting, return_exceptions=True)
+    spent, reserved = rig.balance()
+    assert (provider.seen, spent, reserved) == ([], 0, 0)
 
 
 async def test_closing_while_the_provider_is_dialled_ends_the_request(paused):
@@ -224,7 +250,7 @@ async def test_closing_while_the_provider_is_dialled_ends_the_request(paused):
             for _ in range(turns):
                 await asyncio.sleep(0)
             async with asyncio.timeout(20):
-                await rig.gateway.aclose()
+                await rig.end_run()
             assert rig.recorded("model.reply")
             await asyncio.gather(posting, return_exceptions=True)
 
@@ -233,24 +259,27 @@ async def test_a_made_up_length_cannot_be_charged_to_the_tenant(paused):
     async with Rig() as rig:
         posting = asyncio.create_task(rig.post(request(max_tokens=2**31 - 1)))
         await until(lambda: paused.seen or posting.done())
-        await rig.gateway.aclose()
+        await rig.end_run()
         await asyncio.gather(posting, return_exceptions=True)
     assert (rig.balance(), paused.seen) == ((0, 0), [])
 
 
-async def test_spend_prints_the_ledger(provider, cli, monkeypatch):
+async def test_spend_prints_the_ledger(provider, monkeypatch):
+    def printed(*arguments):
+        return CliRunner().invoke(spend, arguments, catch_exceptions=False).stdout
+
     for principal in (ADA, BOB, OTHER_ADA):
         async with Rig(principal, budget={"group": "nightly"}) as rig:
             await rig.post()
     monkeypatch.setenv("ORCHESTRATOR_BUDGET_TENANT_USD_PER_DAY", "200")
-    table = [line.split()[1:] for line in cli("spend", "--tenant", "acme").stdout.splitlines()]
+    table = [line.split()[1:] for line in printed("--tenant", "acme").splitlines()]
     assert table[1:4] == [
         ["tenant", "acme", "-", "$0.0016", "$0.00", "$200.00"],
         ["user", "acme", "ada", "$0.0008", "$0.00", "-"],
         ["user", "acme", "bob", "$0.0008", "$0.00", "-"],
     ]
     assert len(table) == 7
-    (group,) = json.loads(cli("spend", "--groups", "--json").stdout)
+    (group,) = json.loads(printed("--groups", "--json"))
     assert (group["name"], group["spent_usd"]) == ("nightly", 0.0024)
 
 

@@ -183,7 +183,7 @@ async def test_a_provider_that_cannot_be_reached_is_a_free_502(provider, caplog)
 
 
 async def test_a_container_that_stops_reading_loses_its_request(provider, monkeypatch):
-    monkeypatch.setattr(relay, "STALL_SECONDS", 1)
+    monkeypatch.setattr(relay, "STALL_SECONDS", 0.2)
     sent = 0
 
     async def answer(exchange):

@@ -11,17 +11,19 @@ import pytest
 
 from orchestrator.config.budget import Budget
 from orchestrator.config.records import RecordsSettings
+from orchestrator.guard.model.caps import Need
 from orchestrator.principal import Principal
 from orchestrator.records import ledger as ledger_module
-from orchestrator.records.caps import Exhausted, Need, Wait, accounts_for, cap_on
+from orchestrator.records.caps import accounts_for, cap_on
 from orchestrator.records.database import open_database
-from orchestrator.records.ledger import Hold, Ledger
+from orchestrator.records.ledger import Ledger, Reservation
 from tests.support.postgres import postgres_server
 
 CAP = 1_000_000
 BUDGET = Budget(tenant_usd_per_day=1)
 NOON = datetime(2030, 1, 31, 12, tzinfo=UTC)
-processes = multiprocessing.get_context("spawn")
+processes = multiprocessing.get_context("forkserver")  # so these are imported once
+processes.set_forkserver_preload([__name__, "alembic.command", "sqlalchemy.dialects.postgresql"])
 
 
 @pytest.fixture(scope="module")
@@ -49,21 +51,22 @@ def reserve(ledger, need, owed=0, user="ada", now=NOON, budget=BUDGET):
 
 def tenant(ledger):
     (found,) = (b for b in ledger.balances(["2030-01-31"]) if b.account.scope == "tenant")
-    return found.spent, found.held
+    return found.spent, found.reserved
 
 
-def race(url, start, results):
+def race(home, url, start, results):
     """Three threads spend until the money is gone, and report what they spent and ever saw."""
+    os.environ["ORCHESTRATOR_HOME"] = str(home)
     ledger = opened(url)
 
     def spend(seed):
         spent, highest, chance = 0, 0, random.Random(seed)
         need = Need(1000, 5000, 20_000)
-        while not isinstance(hold := reserve(ledger, need, user=f"u{seed}"), Exhausted):
-            if isinstance(hold, Hold):
+        while getattr(made := reserve(ledger, need, user=f"u{seed}"), "by", None) != "spent":
+            if isinstance(made, Reservation):
                 highest = max(highest, sum(tenant(ledger)))
-                cost = chance.choice([hold.amount, hold.amount // 2])
-                ledger.settle(hold, cost)
+                cost = chance.choice([made.amount, made.amount // 2])
+                ledger.settle(made, cost)
                 spent += cost
         return spent, highest
 
@@ -72,9 +75,10 @@ def race(url, start, results):
         results.put(list(threads.map(spend, range(3))))
 
 
-def test_four_processes_racing_on_one_cap_never_pass_it(url):
+def test_four_processes_racing_on_one_cap_never_pass_it(state_folder, url):
     start, results = processes.Barrier(4), processes.Queue()
-    racers = [processes.Process(target=race, args=[url, start, results]) for _ in range(4)]
+    arguments = [state_folder, url, start, results]
+    racers = [processes.Process(target=race, args=arguments) for _ in range(4)]
     for racer in racers:
         racer.start()
     reports = [report for _ in racers for report in results.get(timeout=150)]
@@ -86,34 +90,35 @@ def test_four_processes_racing_on_one_cap_never_pass_it(url):
     assert tenant(opened(url)) == (total, 0)
 
 
-def crash(url):
+def crash(home, url):
+    os.environ["ORCHESTRATOR_HOME"] = str(home)
     ledger_module.LEASE = timedelta(0)
     reserve(opened(url), Need(1, CAP, CAP), owed=1234)
     os.kill(os.getpid(), signal.SIGKILL)
 
 
-def test_a_killed_process_is_charged_what_it_owed_and_its_room_comes_back(url):
-    crasher = processes.Process(target=crash, args=[url])
+def test_a_killed_process_is_charged_what_it_owed_and_its_room_comes_back(state_folder, url):
+    crasher = processes.Process(target=crash, args=[state_folder, url])
     crasher.start()
     crasher.join()
     ledger, need = opened(url), Need(1, 1000, CAP)
     assert tenant(ledger) == (0, CAP)
-    assert isinstance(reserve(ledger, need), Wait)
+    assert reserve(ledger, need).by == "reserved"
     assert reserve(ledger, need).amount == CAP - 1234
 
-    assert isinstance(reserve(ledger, need), Wait)  # a living process's hold stays
+    assert reserve(ledger, need).by == "reserved"  # a living process's reservation stays
     assert tenant(ledger) == (1234, CAP - 1234)
 
 
 def test_a_late_settlement_replaces_the_charge_for_abandonment(url, monkeypatch):
     monkeypatch.setattr(ledger_module, "LEASE", timedelta(seconds=-1))
     ledger = opened(url)
-    hold = reserve(ledger, Need(1, 1, 5000), owed=1000)
-    assert ledger.renew(hold, 3000)
+    made = reserve(ledger, Need(1, 1, 5000), owed=1000)
+    assert ledger.renew(made, 3000)
     ledger.collect_abandoned()
     assert tenant(ledger) == (3000, 0)
-    assert not ledger.renew(hold, 4000)
-    ledger.settle(hold, 700)
+    assert not ledger.renew(made, 4000)
+    ledger.settle(made, 700)
     assert tenant(ledger) == (700, 0)
 
 
@@ -122,7 +127,7 @@ def test_a_new_day_has_new_money_until_the_months_is_gone(url):
     granted = []
     for days in (-2, -2, -1, 0, 1):
         outcome = reserve(ledger, Need(1, 1, 9 * CAP), now=NOON + timedelta(days), budget=budget)
-        if isinstance(outcome, Hold):
+        if isinstance(outcome, Reservation):
             ledger.settle(outcome, outcome.amount)
-        granted.append(outcome.amount if isinstance(outcome, Hold) else outcome.cap.setting)
-    assert granted == [CAP, "budget.user_usd_per_day", CAP // 2, "budget.user_usd_per_month", CAP]
+        granted.append(outcome.amount if isinstance(outcome, Reservation) else outcome.mend)
+    assert granted == [CAP, "user_usd_per_day", CAP // 2, "user_usd_per_month", CAP]

@@ -1,1 +1,4 @@
-"""Which model requests may go to the provider, and the most that each can cost."""
+"""Which model requests may go to the provider, the most that each can cost, and what it did cost.
+
+Money is a whole number of millionths of a US dollar.
+"""

@@ -1,6 +1,9 @@
 """The parts of the Messages API that this release knows: those that are inert, and the ways out."""
 
 import re
+from typing import Any
+
+Json = dict[str, Any]
 
 # `safeguards` is auto mode's check of tool calls. `fallback_credit_token` comes from a refusal,
 # holds only for the same prompt, and does no more than make the retry on another model cheaper.

@@ -1,4 +1,4 @@
-"""What one run has learnt about its prompts from the provider's replies. No I/O.
+"""What one run has learnt about its prompts from the provider's replies.
 
 A conversation is sent whole each turn, so most of a request has been counted before. A count covers
 only a prompt with the same digest, which takes in every value that the model reads, in order.
@@ -10,13 +10,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from orchestrator.guard.model.known import Json
 from orchestrator.guard.model.prices import Usage
 
 REMEMBERED = 512  # prompts: each conversation needs only its latest
 CACHE_SECONDS = 300  # the least that the provider keeps what it has cached
 LEAST_CACHED = 4_096  # tokens: some models cache no shorter prompt
-
-Json = dict[str, Any]
 
 # These change from turn to turn. They are not in the digest, and so count as new each time.
 _PASSING = frozenset(
@@ -29,39 +28,26 @@ _LONGEST_MARKER = 100
 @dataclass(frozen=True)
 class Prompt:
     digest: bytes
-    cached: bool
-    """Whether all of it is to be cached, so that a retry would find it there."""
+    cached: bool  # whether all of it is to be cached, so that a retry would find it there
 
 
-@dataclass(frozen=True)
-class Earlier:
-    """The part of a body that the provider has counted."""
-
-    tokens: int
-    messages: int
-    rest: Json
-
-
-def outline(
-    body: Json, context: bytes, counts: Mapping[bytes, int]
-) -> tuple[Prompt | None, Earlier | None]:
-    """A screened body's prompt, and the longest start of it that is in `counts`."""
-    messages = body.get("messages")
-    if not messages:
-        return None, None
+def outline(body: Json, context: bytes, counts: Mapping[bytes, int]) -> tuple[Prompt, int, int]:
+    """A screened body's prompt, and the messages and tokens of its longest start in `counts`."""
     head = {name: value for name, value in body.items() if name not in _PASSING}
     head |= {name: _unmarked(body.get(name)) for name in ("system", "tools")}
     running = hashlib.sha256(_spelt([context, head | {"messages": None}]))
     covered = tokens = 0
-    for number, message in enumerate(messages, 1):
+    for number, message in enumerate(body["messages"], 1):
         running.update(_spelt(message | {"content": _unmarked(message.get("content"))}))
         if found := counts.get(running.digest()):
             covered, tokens = number, found
-    prompt = Prompt(running.digest(), _cached_to_the_end(body))
-    if not covered:
-        return prompt, None
+    return Prompt(running.digest(), _cached_to_the_end(body)), covered, tokens
+
+
+def uncounted(body: Json, messages: int) -> Json:
+    """All that the count of its first messages does not cover."""
     rest = {name: body[name] for name in _PASSING if name in body}
-    return prompt, Earlier(tokens, covered, rest | {"messages": messages[covered:]})
+    return rest | {"messages": body["messages"][messages:]}
 
 
 class Prefixes:

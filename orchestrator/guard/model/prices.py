@@ -14,9 +14,13 @@ from decimal import Decimal
 from orchestrator.config.budget import Price
 
 CACHE_WRITE_5M, CACHE_WRITE_1H = Decimal("1.25"), Decimal(2)  # times the price of input
-FAST = 2  # times everything
-US_ONLY = Decimal("1.1")  # times everything
 WEB_SEARCH = 10_000  # each
+LONG_PROMPT = 100_000  # tokens
+
+
+def factor(*, fast: bool, us_only: bool) -> Decimal:
+    """What the price of every token is multiplied by."""
+    return Decimal("1.1" if us_only else 1) * (2 if fast else 1)
 
 
 @dataclass(frozen=True)
@@ -39,20 +43,16 @@ class Rates:
     input: Decimal
     output: Decimal
     cache_read: Decimal
-    long: "tuple[int, Rates] | None" = None
-    """Above this many tokens of prompt, these rates apply to the whole request."""
-
-    def for_prompt(self, tokens: int) -> "Rates":
-        return self.long[1] if self.long and tokens > self.long[0] else self
+    long: "Rates | None" = None  # for the whole request, if its prompt is over LONG_PROMPT
 
     def cost(self, usage: Usage, factor: Decimal) -> int:
-        rates = self.for_prompt(usage.prompt)
+        rates = self.long if self.long and usage.prompt > LONG_PROMPT else self
         writes = usage.cache_write_5m * CACHE_WRITE_5M + usage.cache_write_1h * CACHE_WRITE_1H
         read = (usage.input + writes) * rates.input + usage.cache_read * rates.cache_read
         return math.ceil((read + usage.output * rates.output) * factor)
 
 
-def _rates(text: str, long: tuple[int, Rates] | None = None) -> Rates:
+def _rates(text: str, long: Rates | None = None) -> Rates:
     input, output, cache_read = map(Decimal, text.split())
     return Rates(input, output, cache_read, long)
 
@@ -70,7 +70,7 @@ _TABLE = {
         ("sonnet-5-6 sonnet-5-5", _rates("2 10 0.10")),
         ("sonnet-5", _rates("2 10 0.20")),
         ("sonnet-4-6 sonnet-4-5 sonnet-4", _rates("3 15 0.30")),
-        ("haiku-5-5", _rates("0.10 0.50 0.01", long=(100_000, _rates("0.50 2.50 0.05")))),
+        ("haiku-5-5", _rates("0.10 0.50 0.01", long=_rates("0.50 2.50 0.05"))),
         ("haiku-4-5", _rates("1 5 0.10")),
     ]
     for model in models.split()
@@ -86,26 +86,23 @@ class Prices:
     def __init__(self, own: Mapping[str, Price]) -> None:
         self.own = {model: _own_rates(price) for model, price in own.items()}
         self.table = _TABLE | self.own
-        self.dearest = _dearest(self.table.values())
-        """What a model of no known family is charged."""
+        self.dearest = _dearest(self.table.values())  # for a model of no known family
 
-    def find(self, model: str) -> Rates | None:
-        """By exact id, with or without its date."""
-        return self.table.get(model) or self.table.get(_DATE.sub("", model))
+    def find(self, model: str) -> tuple[Rates, str | None] | None:
+        """Its rates, by its id with or without a date; or else a relative's, and whose they are.
 
-    def of_family(self, model: str) -> tuple[str, Rates] | None:
-        """Whose price a model with none takes, in words, and that price.
-
-        It is that of the latest relative which is no newer, or failing that the family's highest.
+        That is the latest relative which is no newer, or failing that the family's dearest.
         """
+        if rates := self.table.get(model) or self.table.get(_DATE.sub("", model)):
+            return rates, None
         family, version = _lineage(model)
         relatives = {name: its[1] for name in self.table if (its := _lineage(name))[0] == family}
         if not family or not relatives:
             return None
         earlier = [name for name, its in relatives.items() if its and its <= version]
         if latest := max(earlier, key=relatives.__getitem__, default=None):
-            return latest, self.table[latest]
-        return f"the dearest {family} model", _dearest([self.table[name] for name in relatives])
+            return self.table[latest], latest
+        return _dearest([self.table[name] for name in relatives]), f"the dearest {family} model"
 
 
 def _lineage(model: str) -> tuple[str, list[int]]:
@@ -114,7 +111,7 @@ def _lineage(model: str) -> tuple[str, list[int]]:
 
 
 def _dearest(among: Collection[Rates]) -> Rates:
-    tiers = [*among, *(rates.long[1] for rates in among if rates.long)]
+    tiers = [*among, *(rates.long for rates in among if rates.long)]
     return Rates(
         max(rates.input for rates in tiers),
         max(rates.output for rates in tiers),

@@ -1,4 +1,4 @@
-"""Reads a request's body and says whether it may go to the provider. No I/O.
+"""Reads a request's body and says whether it may go to the provider.
 
 The provider can fetch URLs, run code and keep data for whoever asks, so it is a way out of the
 sandbox. A body passes only if each field, tool, block and source in it is known to do none of
@@ -9,49 +9,45 @@ be newer than this release, so the body goes on without it. A tool's input or sc
 import json
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
-from typing import Any
+from functools import partial
 
 from orchestrator.config.gateway import GatewaySettings
-from orchestrator.gateway.refusal import Refusal
 from orchestrator.guard.model import known
-from orchestrator.guard.model.prefixes import Prompt, outline
+from orchestrator.guard.model.known import Json
+from orchestrator.guard.model.prefixes import Prompt, outline, uncounted
 from orchestrator.guard.model.tokens import CONTEXT_WINDOW, InputBound
 from orchestrator.guard.strict_json import parse_object
+from orchestrator.guard.verdict import Denied
 from orchestrator.text import quoted
-
-Json = dict[str, Any]
 
 MAX_LEFT_OUT = 16  # named, for one request
 MAX_SEARCHES = 10  # for one request under a cap
 
 _NOTE = "[The sandbox's gateway left out content of a kind that it does not know.]"
 _MODEL = re.compile(r"[!-~]{1,256}")
+_ESCAPED_LETTER = re.compile(rb"\\u00[5-7]")
+_MAX_TOKENS = re.compile(rb'"max_tokens"\s*:\s*\d+')
+
+_misshapen = partial(Denied, by="shape")
 
 
 @dataclass(frozen=True)
 class Screened:
     """What is known of a body that passed."""
 
-    data: bytes = field(repr=False)
-    """The body to send: as it came, unless something is left out."""
+    data: bytes = field(repr=False)  # the body to send: as it came, unless something is left out
     model: str
     max_tokens: int
     stream: bool
     fast: bool
-    long_cache: bool
-    """Whether any of it may be written to the one-hour cache."""
-    input_tokens: int
-    """The most that its input can come to."""
-    features: frozenset[str]
-    """What it uses from `gateway.allow`."""
-    searches: int
-    """How many web searches it lets the provider make."""
-    prompt: Prompt | None
-    """None if what the provider counts for it says nothing about a later request."""
-    left_out: tuple[str, ...] = ()
-    """The words that would have let through what is missing from `data`."""
+    long_cache: bool  # whether any of it may be written to the one-hour cache
+    input_tokens: int  # the most that its input can come to
+    features: frozenset[str]  # what it uses from `gateway.allow`
+    searches: int  # how many web searches it lets the provider make
+    prompt: Prompt | None  # None if its count would say nothing about a later request
+    left_out: tuple[str, ...]  # the words that would have let through what `data` lacks
 
 
 def screen(
@@ -62,45 +58,60 @@ def screen(
     counts: Mapping[bytes, int] | None = None,
     context: bytes = b"",
 ) -> Screened:
-    """Describe a body that may be sent, or raise a Refusal. `generates` is false for a count.
+    """Describe a body that may be sent, or raise Denied. `generates` is false for a count.
 
     `counts` has what earlier prompts came to, and `context` is all else that shapes a prompt.
     """
-    body, reader = _read(data, settings)
-    if left_out := tuple(reader.left_out)[:MAX_LEFT_OUT]:
-        body, reader = _read(data := encoded(body), settings)  # what is sent is what was read
+    walk = _BodyWalk(data, settings)
+    if left_out := tuple(walk.left_out)[:MAX_LEFT_OUT]:
+        walk = _BodyWalk(data := encoded(walk.body), settings)  # what is sent is what was read
+    body = walk.body
     max_tokens = body.get("max_tokens") if generates else 0
     # A request that is cut off can be charged all of it, so it must be a length that can exist.
     if type(max_tokens) is not int or not 0 <= max_tokens <= CONTEXT_WINDOW:
-        raise Refusal(f"max_tokens must be a whole number, at most {CONTEXT_WINDOW:,}.")
+        raise _misshapen(f"max_tokens must be a whole number, at most {CONTEXT_WINDOW:,}.")
     if not isinstance(body.get("stream", False), bool):
-        raise Refusal("stream must be true or false.")
-    most, prompt = reader.input.tokens(data), None
-    if generates and not reader.features and not reader.clears_results:
-        prompt, earlier = outline(body, context, counts or {})
-        if earlier:
-            added = reader.input.tokens_after(earlier.messages, encoded(earlier.rest))
-            most = min(most, earlier.tokens + added)
+        raise _misshapen("stream must be true or false.")
+    most, prompt = walk.input.tokens(data), None
+    if generates and body.get("messages") and not walk.features and not walk.clears_results:
+        prompt, covered, counted = outline(body, context, counts or {})
+        if covered:
+            added = walk.input.tokens_after(covered, encoded(uncounted(body, covered)))
+            most = min(most, counted + added)
     return Screened(
         data=data,
         model=body["model"],
         max_tokens=max_tokens,
         stream=body.get("stream", False),
         fast=body.get("speed") not in (None, "standard"),
-        long_cache=reader.long_cache,
+        long_cache=walk.long_cache,
         input_tokens=most,
-        features=frozenset(reader.features),
-        searches=_most_uses(reader.search_tool) if reader.search_tool else 0,
+        features=frozenset(walk.features),
+        searches=_most_uses(walk.search_tool) if walk.search_tool else 0,
         prompt=prompt,
         left_out=left_out,
     )
 
 
-def with_searches(data: bytes, settings: GatewaySettings, searches: int) -> bytes:
-    """A screened body that lets the provider make this many web searches."""
-    body, reader = _read(data, settings)
-    reader.search_tool["max_uses"] = searches
-    return encoded(body)
+def limited(request: Screened, settings: GatewaySettings, tokens: int, searches: int) -> Screened:
+    """With `max_tokens` lowered to `tokens`, and with a limit of `searches` unless that is 0."""
+    data = request.data
+    # The usual case, without parsing: if no letter is escaped, the body spells out its own
+    # max_tokens, so a name that occurs only once is that one.
+    plain = not (searches or _ESCAPED_LETTER.search(data) or b'"budget_tokens"' in data)
+    if plain and data.count(b'"max_tokens"') == 1:
+        data = _MAX_TOKENS.sub(b'"max_tokens":%d' % tokens, data, count=1)
+    else:
+        walk = _BodyWalk(data, settings) if searches else None
+        body = walk.body if walk else json.loads(data)
+        body["max_tokens"], thinking = tokens, body.get("thinking")
+        budget = thinking.get("budget_tokens") if isinstance(thinking, dict) else None
+        if tokens < request.max_tokens and isinstance(budget, int) and budget >= tokens:
+            body["thinking"]["budget_tokens"] = max(1_024, tokens // 2)
+        if walk:
+            walk.search_tool["max_uses"] = searches
+        data = encoded(body)
+    return replace(request, data=data, max_tokens=tokens, searches=searches or request.searches)
 
 
 def encoded(body: object) -> bytes:
@@ -108,39 +119,26 @@ def encoded(body: object) -> bytes:
     return text.encode(errors="backslashreplace")  # which is also how JSON writes a lone surrogate
 
 
-def _read(data: bytes, settings: GatewaySettings) -> "tuple[Json, _Reader]":
-    try:
-        body = parse_object(data)
-    except ValueError as error:
-        raise Refusal(f"the body is not JSON with one meaning: {error}.") from None
-    reader = _Reader(settings)
-    reader.request(body)
-    return body, reader
-
-
-class _Unknown(Refusal):
-    """The nearest field, tool, edit or block around it is left out. With none, it is a refusal."""
-
-    def __init__(self, reason: str, word: str) -> None:
-        super().__init__(reason)
-        self.word = word
-
-
-class _Reader:
+class _BodyWalk:
     """One walk over one body, which visits each value once. There is a method for each place.
 
     It takes what is unknown out of the body, and its other findings are then no longer exact.
     """
 
-    def __init__(self, settings: GatewaySettings) -> None:
+    def __init__(self, data: bytes, settings: GatewaySettings) -> None:
+        try:
+            self.body = parse_object(data)
+        except ValueError as error:
+            raise _misshapen(f"the body is not JSON with one meaning: {error}.") from None
         self._settings = settings
         self.input = InputBound()
         self.long_cache = self.clears_results = False
         self.features: set[str] = set()
         self.search_tool: Json = {}
         self.left_out: dict[str, None] = {}
+        self._request(self.body)
 
-    def request(self, body: Json) -> None:
+    def _request(self, body: Json) -> None:
         self._model(body.get("model"))
         for name, value in list(body.items()):
             if name == "messages":
@@ -167,10 +165,13 @@ class _Reader:
         items[:] = [item for item in items if self._kept(read, item)]
 
     def _kept(self, read: Callable[[Json], None], item: Json) -> bool:
+        """What is unknown takes the nearest field, tool, edit or block around it along."""
         try:
             read(item)
-        except _Unknown as unknown:
-            self.left_out[unknown.word] = None
+        except Denied as denied:
+            if denied.verdict.by != "unknown":
+                raise
+            self.left_out[denied.verdict.mend] = None
             return False
         return True
 
@@ -188,14 +189,14 @@ class _Reader:
                 f"{what} may make the provider reach out, run code or keep data. "
                 f"To let it through, add {quoted(feature)} to gateway.allow."
             )
-            raise Refusal(reason) if feature in known.FEATURES else _Unknown(reason, feature)
+            raise Denied(reason, "way out" if feature in known.FEATURES else "unknown", feature)
         self.features.add(feature)
 
     def _model(self, model: object) -> None:
         if not isinstance(model, str) or not _MODEL.fullmatch(model):
-            raise Refusal("model must be a model's id.")
+            raise _misshapen("model must be a model's id.")
         if not any(fnmatchcase(model, pattern) for pattern in self._settings.models):
-            raise Refusal(f"the model {quoted(model)} is not in gateway.models.")
+            raise Denied(f"the model {quoted(model)} is not in gateway.models.", "model")
 
     def _edit(self, edit: Json) -> None:
         kind = _kind(edit)
@@ -208,7 +209,7 @@ class _Reader:
             self._need(_kind(tool), f"the tool {quoted(tool['type'])}")
             if known.feature(tool["type"]) == "web_search":
                 if self.search_tool:
-                    raise Refusal("the web search tool is defined twice.")
+                    raise _misshapen("the web search tool is defined twice.")
                 self.search_tool = tool
         self.input.add_tool(tool)
         self._fields(tool)
@@ -251,7 +252,7 @@ class _Reader:
             self._need(f"{kind}_source", f"a source of type {quoted(kind)}")
         elif source.keys() - known.SOURCE_KEYS or (kind == "base64" and not _is_base64(source)):
             # A gateway that translates for another provider might fetch it all the same.
-            raise Refusal(f"a source of type {quoted(kind)} holds more than its own data.")
+            raise _misshapen(f"a source of type {quoted(kind)} holds more than its own data.")
         self._fields(source)
 
     def _fields(self, holder: Json, *, blocks: bool = True) -> None:
@@ -283,14 +284,14 @@ def _objects(value: object, name: str) -> list[Json]:
     if value is None:
         return []
     if not isinstance(value, list) or not all(isinstance(item, dict) for item in value):
-        raise Refusal(f"{name} does not have the shape that the Messages API gives it.")
+        raise _misshapen(f"{name} does not have the shape that the Messages API gives it.")
     return value
 
 
 def _plain_key(key: str) -> str:
     """Some servers match keys in any case, and would take "Type" over the "type" seen here."""
     if not (key.isascii() and key.islower()):
-        raise Refusal(f"the key {quoted(key)} is not one of the Messages API's.")
+        raise _misshapen(f"the key {quoted(key)} is not one of the Messages API's.")
     return key
 
 
@@ -302,7 +303,7 @@ def _most_uses(tool: Json) -> int:
 def _kind(holder: Json) -> str:
     kind = holder.get("type")
     if not isinstance(kind, str):
-        raise Refusal("a block, source, tool or edit has no type.")
+        raise _misshapen("a block, source, tool or edit has no type.")
     return kind
 
 

@@ -1,4 +1,4 @@
-"""Bounds a request's input tokens from above, without the provider's tokenizer. No I/O.
+"""Bounds a request's input tokens from above, without the provider's tokenizer.
 
 A token stands for at least one byte of text, and the provider takes no more than a context window.
 """
@@ -7,7 +7,8 @@ import json
 import re
 import unicodedata
 from collections import Counter
-from typing import Any
+
+from orchestrator.guard.model.known import Json
 
 CONTEXT_WINDOW = 1_000_000  # the largest of any model in the price table
 IMAGE = 5_000  # the provider scales an image down to at most 4,784 tokens
@@ -37,7 +38,7 @@ class InputBound:
     """Is shown each tool and block of a body, to allow for those that are not read as its bytes."""
 
     def __init__(self) -> None:
-        self._tools: list[dict[str, Any]] = []
+        self._tools: list[Json] = []
         self._references: Counter[str] = Counter()
         self._media = 0
         self._media_before: list[int] = []
@@ -46,10 +47,10 @@ class InputBound:
         """Call it before the first message, and after each."""
         self._media_before.append(self._media)
 
-    def add_tool(self, tool: dict[str, Any]) -> None:
+    def add_tool(self, tool: Json) -> None:
         self._tools.append(tool)
 
-    def add_block(self, block: dict[str, Any]) -> None:
+    def add_block(self, block: Json) -> None:
         match block:
             case {"type": "image", "source": {"type": "base64", "data": str(data)}}:
                 self._media += IMAGE - len(data)
@@ -80,11 +81,6 @@ class InputBound:
         )
 
 
-def _in_definition(tool: dict[str, Any]) -> int:
+def _in_definition(tool: Json) -> int:
     shown = {key: value for key, value in tool.items() if isinstance(value, str) or key in _SHOWN}
     return in_text(json.dumps(shown).encode())
-
-
-def from_count(counted: int) -> int:
-    """The provider calls its own count an estimate, so leave a margin."""
-    return counted + counted // 20 + PREAMBLE

@@ -9,12 +9,14 @@ from hypothesis import strategies as st
 
 from orchestrator.config.budget import Budget
 from orchestrator.config.gateway import GatewaySettings
+from orchestrator.gateway.providers import anthropic
 from orchestrator.guard.model import tokens
+from orchestrator.guard.model.caps import Need, Standing, allot
 from orchestrator.guard.model.meter import Meter
 from orchestrator.guard.model.prices import Prices
-from orchestrator.guard.model.quote import Quote, shortened
-from orchestrator.guard.model.screen import screen
-from orchestrator.records.caps import Account, Balance, Cap, Exhausted, Need, Wait, allot
+from orchestrator.guard.model.quote import Quote
+from orchestrator.guard.model.screen import limited, screen
+from orchestrator.guard.verdict import Denied
 from tests.gateway.rig import closing, event, opening, request
 
 PRICES = Prices({})
@@ -22,15 +24,17 @@ PRICES = Prices({})
 
 def quote_for(body, prices=PRICES):
     screened = screen(json.dumps(body).encode(), GatewaySettings())
-    return Quote(screened, prices.find(screened.model) or prices.dearest)
+    return Quote(screened, (prices.find(screened.model) or [prices.dearest])[0])
 
 
 def bill(reply, body=None, seconds=0.0, prices=PRICES, kind="text/event-stream", step=7):
-    meter = Meter(quote_for(body or request(stream=True), prices), prices)
-    meter.begin(kind)
+    meter = Meter(quote_for(body or request(stream=True), prices), prices, sent=0.0)
+    decoder = anthropic.MessagesDecoder(streamed=kind == "text/event-stream")
     for start in range(0, len(reply), step):
-        meter.feed(reply[start : start + step])
-    meter.end()
+        for found in decoder.feed(reply[start : start + step]):
+            meter.event(found)
+    if (message := decoder.end()) is not None:
+        meter.message(message)
     return meter.bill(seconds)
 
 
@@ -111,7 +115,7 @@ def test_a_cut_stream_is_charged_for_what_it_showed_or_had_time_to_write():
 
 
 def test_an_event_too_long_to_keep_does_not_hide_the_usage_after_it(monkeypatch):
-    monkeypatch.setattr("orchestrator.guard.model.meter.MAX_UNREAD", 1000)
+    monkeypatch.setattr(anthropic, "MAX_UNREAD", 1000)
     fetched = event("content_block_start", content_block={"data": "A" * 5000})
     found = bill(opening() + fetched + closing(input_tokens=500_000))
     assert (found.cost, found.complete) == (2_000_400, True)
@@ -143,7 +147,7 @@ def test_a_model_of_no_known_family_costs_the_most_until_it_is_given_a_price():
     ],
 )
 def test_an_unknown_model_is_priced_by_its_own_family(model, like):
-    assert PRICES.of_family(model)[1] == PRICES.table[like]
+    assert PRICES.find(model)[0] == PRICES.table[like]
     assert bill(opening(model) + closing()).cost == bill(opening(like) + closing()).cost
 
 
@@ -207,7 +211,7 @@ def test_the_dearest_reply_fits_in_what_was_reserved(model, size, asked, speed, 
     quote = quote_for(body)
     need = quote.need()
     reserved = need.least + int(share * (need.most - need.least))
-    allowed, read = quote.within(reserved).request.max_tokens, quote.request.input_tokens
+    allowed, read = quote.within(reserved)[0], quote.request.input_tokens
     usage = written(*((read, 0) if ttl == "5m" else (0, read)))
     reply = opening(
         model, input_tokens=0, output_tokens=0, speed=speed, inference_geo="us", **usage
@@ -230,7 +234,8 @@ def test_shortening_changes_only_the_lengths(text, schema, spelling, budget):
     body["max_tokens"] = 4000
     if budget:
         body["thinking"]["budget_tokens"] = 2000
-    assert json.loads(shortened(data, 4000)) == body
+    settings = GatewaySettings()
+    assert json.loads(limited(screen(data, settings), settings, 4000, 0).data) == body
 
 
 amounts = st.integers(0, 100)
@@ -238,13 +243,14 @@ amounts = st.integers(0, 100)
 
 @given(st.lists(amounts, min_size=3, max_size=3), st.lists(st.tuples(*[amounts] * 3), min_size=1))
 def test_an_allotment_never_passes_a_cap_and_never_waits_for_nothing(sizes, accounts):
-    need, who = Need(*sorted(sizes)), Account("run", "", "r")
-    standing = [(Cap(who, "", cap), Balance(who, spent, held)) for cap, spent, held in accounts]
-    outcome = allot(need, standing)
+    need, standing = Need(*sorted(sizes)), [Standing("run_usd", *each) for each in accounts]
     hopeless = any(spent + need.least > cap for cap, spent, _ in accounts)
-    assert isinstance(outcome, Exhausted) == hopeless
-    if isinstance(outcome, Wait):
-        assert any(held for *_, held in accounts)
-    elif not hopeless:
-        assert need.least <= outcome <= need.most
-        assert all(spent + held + outcome <= cap for cap, spent, held in accounts)
+    try:
+        amount = allot(need, standing)
+    except Denied as denied:
+        assert denied.verdict.by == ("spent" if hopeless else "reserved")
+        assert hopeless or any(reserved for *_, reserved in accounts)
+    else:
+        assert not hopeless
+        assert need.least <= amount <= need.most
+        assert all(spent + reserved + amount <= cap for cap, spent, reserved in accounts)
