@@ -1,5 +1,6 @@
 """A run's ways out: the model gateway and the proxy, which with the network off only says so."""
 
+import asyncio
 import logging
 import re
 from collections.abc import Callable, Mapping
@@ -29,6 +30,8 @@ class Egress:
     def __init__(self, cell: Cell, run: Run, on_limit: Callable[[LimitError], None]) -> None:
         cell.guest.memory.on_stop = on_limit
         self.gateway = Gateway(cell.config, run, on_limit, cell.guest.memory)
+        self._closing = asyncio.Event()
+        self._serving = asyncio.create_task(self._keep_gateway())
         self._cell, self._run = cell, run
         self._proxy = self._open_proxy(cell.proxy) if cell.proxy else None
         self._hints = None if cell.proxy else offline.Hints()
@@ -62,10 +65,15 @@ class Egress:
         self._cell.cut_off()
         self._cell.guest.drop_connections()
         try:
-            await self.gateway.aclose()
+            self._closing.set()
+            await asyncio.shield(self._serving)
         finally:
             if self._proxy:
                 await self._proxy.aclose()
+
+    async def _keep_gateway(self) -> None:
+        async with self.gateway:
+            await self._closing.wait()
 
     def _open_proxy(self, setup: "Setup") -> "Proxy":
         from orchestrator.proxy.proxy import Proxy
