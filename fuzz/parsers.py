@@ -15,10 +15,10 @@ from orchestrator.config.gateway import GatewaySettings
 from orchestrator.config.hosts import address_of, canonical_host
 from orchestrator.config.workspace import WorkspaceSettings
 from orchestrator.errors import OrchestratorError
-from orchestrator.gateway.refusal import Refusal
 from orchestrator.guard.model.screen import screen
 from orchestrator.guard.network import hello, paths, request
 from orchestrator.guard.strict_json import parse_object
+from orchestrator.guard.verdict import Denied
 from orchestrator.wire import frames as framing
 from orchestrator.workspace.outbound.scanner import SLACK, Asked, Scanner
 
@@ -48,8 +48,8 @@ def strict_json(data):
 def gateway(data):
     try:
         screened = screen(data, _GATEWAY)
-    except Refusal as refusal:
-        assert refusal.reason.isprintable()
+    except Denied as denied:
+        assert denied.verdict.reason.isprintable()
         return
     body = json.loads(screened.data)
     assert screened.left_out or screened.data == data

@@ -22,7 +22,7 @@ from orchestrator.config.records import RecordsSettings
 from orchestrator.errors import ConfigError, SandboxError, Status
 from orchestrator.records import keys
 from orchestrator.records.audit import has_writer
-from orchestrator.records.caps import Account, dollars, removal_of
+from orchestrator.records.caps import SpendAccount, dollars, removal_of
 from orchestrator.records.database import (
     Write,
     database_url,
@@ -213,7 +213,7 @@ class _Recovery:
             *["its trail does not verify, so it may have spent more"] * (not spending.verified),
             *["its trail does not say which budget.group it was in"] * spending.group_unknown,
         ]
-        counted = self._spent(Account("run", spending.tenant or "", run)) or 0
+        counted = self._spent(SpendAccount("run", spending.tenant or "", run)) or 0
         charges = list(spending.beyond(run, counted))
         if doubts:
             self._done.losses.append(f"Run {run}: {'; '.join(doubts)}.")
@@ -228,7 +228,9 @@ class _Recovery:
         # The trail knows how each of these ended.
         stale = holds.delete().where(sa.cast(holds.c.accounts, sa.Text).contains(f'"{run}"'))
         for hold in self._connection.execute(stale.returning(holds)).all():
-            post(self._connection, [Account(*each) for each in hold.accounts], held=-hold.amount)
+            post(
+                self._connection, [SpendAccount(*each) for each in hold.accounts], held=-hold.amount
+            )
         for charged, cost in charges:
             post(self._connection, charged, spent=cost)
             self._write.spent += cost
@@ -255,7 +257,7 @@ class _Recovery:
         self._write.runs += is_new
         self._done.runs += 1
 
-    def _spent(self, account: Account) -> int | None:
+    def _spent(self, account: SpendAccount) -> int | None:
         query = sa.select(accounts.c.spent).filter_by(key=account.key)
         spent: int | None = self._connection.scalar(query)
         return spent

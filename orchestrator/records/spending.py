@@ -9,7 +9,7 @@ from pydantic import BaseModel, NonNegativeInt
 
 from orchestrator.principal import Principal
 from orchestrator.records.audit import Event
-from orchestrator.records.caps import MICRO, Account, accounts_of
+from orchestrator.records.caps import MICRO, SpendAccount, accounts_of
 from orchestrator.records.witness import REMOVED
 from orchestrator.store.store import replace_durably
 
@@ -57,7 +57,7 @@ class Spending(BaseModel):
         self.unanswered = len(waiting)
         return self
 
-    def beyond(self, run_id: str, counted: int) -> Iterable[tuple[list[Account], int]]:
+    def beyond(self, run_id: str, counted: int) -> Iterable[tuple[list[SpendAccount], int]]:
         """The charges that are left once the earliest, up to `counted`, are taken off."""
         for day, cost in sorted(self.days.items()):
             if cost > counted:

@@ -8,10 +8,10 @@ from orchestrator import ConfigError, SandboxConfig
 from orchestrator.config.base import Section, in_units
 from orchestrator.config.hosts import Target
 from orchestrator.config.spelling import warn
-from orchestrator.gateway.refusal import Refusal
 from orchestrator.guard.model.screen import screen
 from orchestrator.guard.network.access import Access, Grant
 from orchestrator.guard.policy.redaction import MARK, Redactor
+from orchestrator.guard.verdict import Denied
 
 load = SandboxConfig.load
 
@@ -137,7 +137,7 @@ def test_a_model_is_named_as_claude_code_names_it(caplog, models):
         return screen(json.dumps(body).encode(), load(gateway={"models": models}).gateway)
 
     assert ask("claude-sonnet-4-5").model == "claude-sonnet-4-5"
-    with pytest.raises(Refusal, match=r"gateway\.models"):
+    with pytest.raises(Denied, match=r"gateway\.models"):
         ask("claude-opus-4-5")
     assert not caplog.text
 

@@ -19,7 +19,8 @@ from orchestrator import Changes, Principal, SandboxConfig, sdk
 from orchestrator.agent import transcripts
 from orchestrator.backends.docker import gc
 from orchestrator.errors import OrchestratorError, Status
-from orchestrator.records.caps import Need, accounts_for, cap_on
+from orchestrator.guard.model.caps import Need
+from orchestrator.records.caps import accounts_for, cap_on
 from orchestrator.records.ledger import Ledger
 from orchestrator.records.runs import RunStore
 from orchestrator.run import opening, resuming
