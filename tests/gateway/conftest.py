@@ -1,6 +1,24 @@
-import pytest
+import shutil
 
+import pytest
+import sqlalchemy as sa
+
+from orchestrator.records.database import open_unchecked
+from orchestrator.records.witness import DATABASE_FILE
 from tests.gateway.rig import KEY, Provider, listening
+
+
+@pytest.fixture(scope="session")
+def migrated(tmp_path_factory):
+    file = tmp_path_factory.mktemp("migrated") / DATABASE_FILE
+    open_unchecked(sa.URL.create("sqlite", database=str(file))).dispose()
+    return file
+
+
+@pytest.fixture(autouse=True)
+def empty_database(migrated, state_folder):
+    """To make one takes longer than most of these tests."""
+    shutil.copy(migrated, state_folder)
 
 
 @pytest.fixture

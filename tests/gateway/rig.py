@@ -108,6 +108,9 @@ class Provider:
     async def answer(self, exchange):
         await exchange.respond(200, EVENTS, opening() + closing())
 
+    def count_reply(self, tokens):
+        return {"input_tokens": tokens}
+
     async def handle(self, exchange):
         data = b"".join([piece async for piece in exchange.body()])
         headers = {name.decode(): value.decode() for name, value in exchange.headers}
@@ -116,7 +119,7 @@ class Provider:
             self.seen.append(seen)
             return await self.answer(exchange)
         self.counted.append(seen)
-        counted = json.dumps({"input_tokens": self.count}).encode()
+        counted = json.dumps(self.count_reply(self.count)).encode()
         return await exchange.respond(200 if self.count else 404, [], counted)
 
     async def serve(self, stream):

@@ -64,12 +64,12 @@ async def test_most_of_a_cap_is_usable_with_no_token_counting(biller):
     assert max(a_miss, 5 - spent) < needed < 1.05 * a_miss
 
 
-@pytest.mark.parametrize("turn", [0, 10, 60, 85, 90])
-async def test_the_cap_holds_whenever_the_cache_starts_to_miss(biller, turn):
+@pytest.mark.parametrize(("cap", "turn"), [(5, 0), (5, 10), (2, 25), (2, 35), (2, 40)])
+async def test_the_cap_holds_whenever_the_cache_starts_to_miss(biller, cap, turn):
     biller.dearest_from = turn
-    async with Rig(budget={"run_usd": 5}) as rig:
+    async with Rig(budget={"run_usd": cap}) as rig:
         assert await talk(rig) > turn
-    assert biller.billed <= rig.gateway.cost_usd + 1e-9 <= 5 + 1e-9
+    assert biller.billed <= rig.gateway.cost_usd + 1e-9 <= cap + 1e-9
 
 
 async def test_a_count_is_not_used_under_other_betas(biller):
