@@ -33,7 +33,7 @@ from orchestrator.guard.model.screen import encoded, limited, screen
 from orchestrator.guard.verdict import Denied
 from orchestrator.records.caps import CapReached
 from orchestrator.records.run import Run
-from orchestrator.tasks import background
+from orchestrator.tasks import shielded, task_group
 from orchestrator.text import quoted
 from orchestrator.wire.memory import MemoryShare
 
@@ -174,14 +174,21 @@ class ModelCall:
         run, self.sent = self._run, True
         meter = Meter(quote, run.prices, time.monotonic())
         relay = ReplyRelay(self._exchange, run.upstream, run.trouble, meter, count=not clearance)
-        async with background(relay.watch_client) as tasks:
+        async with task_group() as tasks:
+            beside = [tasks.create_task(relay.watch_client())]
+            if clearance and clearance.reservation:
+                beside.append(tasks.create_task(run.purse.keep(clearance.reservation, meter)))
             try:
-                if clearance and clearance.reservation:
-                    tasks.start_soon(run.purse.keep, clearance.reservation, meter)
                 await relay.run(run.upstream.post(self._route, self._headers, quote.request))
             finally:
                 if clearance:
                     self._charge(clearance, meter, relay)
+                # A task that its group cancels leaves a cycle, which would keep the body in memory.
+                for task in beside:
+                    task.cancel()
+                with shielded():
+                    for task in beside:
+                        await task.wait()
 
     def _charge(self, clearance: Clearance, meter: Meter, relay: ReplyRelay) -> None:
         bill = meter.close(self._run.prefixes, time.monotonic())

@@ -36,7 +36,7 @@ class Intake:
     @asynccontextmanager
     async def body(self, exchange: Exchange) -> AsyncIterator[bytes]:
         """The whole body, which counts against the run until the block ends."""
-        most = self._limit if exchange.length is None else self._checked(exchange.length)
+        most = self._limit if (length := exchange.length) is None else self._checked(length)
         share = max(most, self._least)
         async with self._turn:
             await self._freed.until(lambda: self._free >= share)

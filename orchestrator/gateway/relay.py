@@ -32,27 +32,28 @@ class ReplyRelay:
         self._exchange, self._upstream = exchange, upstream
         self._trouble, self._meter = trouble, meter
         self._to_the_end = meter.needs_the_end and not count
-        self._may_hang_up = anyio.Event()
+        self._listening, self._may_hang_up = anyio.CancelScope(), anyio.Event()
         self._unheard = False
         self.progress = ReplyProgress(trouble, silent=count)  # the agent does without a count
         self.status: int | None = None
         self.request_id: str | None = None
 
     async def watch_client(self) -> None:
-        """Run it beside `run`, which it cuts short by raising."""
+        """Run it beside `run`, which it cuts short when the client has left."""
         while True:
             with anyio.move_on_after(self.progress.remind()):
                 await self._exchange.disconnected()
                 break
         self.progress.abandoned()
         await self._may_hang_up.wait()
-        raise ClientGone
+        self._listening.cancel()
 
     async def run(self, posting: Awaitable[httpx2.Response]) -> None:
         self.progress.listen()
         try:
             async with aclosing(await posting) as reply:
-                await self._pass_on(reply)
+                with self._listening:
+                    await self._pass_on(reply)
         except ConfigError:  # the credential has gone
             self._meter.not_sent()
             self._trouble.forget()
@@ -64,7 +65,7 @@ class ReplyRelay:
             raise Denied("the provider was not reached, or broke off.", by="failure") from None
         finally:
             self.progress.close()
-        if self._unheard:
+        if self._unheard or self._listening.cancel_called:
             raise ClientGone
 
     async def _pass_on(self, reply: httpx2.Response) -> None:

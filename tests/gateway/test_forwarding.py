@@ -1,6 +1,7 @@
 """What reaches the provider, and what comes back."""
 
 import asyncio
+import gc
 import gzip
 import json
 import socket
@@ -11,6 +12,7 @@ import pytest
 from orchestrator.errors import Status
 from orchestrator.gateway import relay
 from orchestrator.guard.model.routes import environment
+from orchestrator.guard.model.screen import Screened
 from orchestrator.testing import Failure, Reply
 from tests.gateway.rig import EVENTS, KEY, Rig, closing, event, opening, request, until
 
@@ -199,6 +201,33 @@ async def test_a_container_that_stops_reading_loses_its_request(provider, monkey
         await until(lambda: rig.recorded("model.reply"))
     assert sent < 64  # what the sockets hold: the gateway itself stores nothing up
     assert rig.balance()[1] == 0
+
+
+@pytest.mark.parametrize("ending", ["whole", "container leaves", "provider breaks off", "no room"])
+async def test_a_body_is_freed_when_its_request_ends_and_not_by_a_later_collection(
+    provider, ending
+):
+    """What it was counted as is given back at once, so a container could pile such bodies up."""
+
+    async def begin(exchange):
+        await exchange.start(200, EVENTS)
+        await exchange.send(opening())
+        if ending == "container leaves":
+            await exchange.disconnected()
+
+    if ending != "whole":
+        provider.answer = begin
+    async with Rig(budget={"run_usd": 0 if ending == "no room" else 5}) as rig:
+        gc.disable()
+        try:
+            async with rig.stream(request(ending * 40_000, stream=True)) as reply:
+                await anext(reply.aiter_raw())
+            await rig.client.aclose()
+            await until(lambda: not rig.connections)
+            kept = [each.data for each in gc.get_objects() if type(each) is Screened]
+        finally:
+            gc.enable()
+    assert not any(ending.encode() * 2 in data for data in kept)
 
 
 async def test_many_runs_and_requests_do_not_queue_for_connections(provider):
