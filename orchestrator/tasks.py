@@ -7,7 +7,7 @@ that must wait for something does that inside `shielded`.
 import logging
 import math
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from functools import partial
 from typing import ParamSpec, TypeVar
 
@@ -82,4 +82,6 @@ class Signal:
 
 
 async def _run(job: Callable[[], Awaitable[object]]) -> None:
-    await job()
+    # The task ends either way. A cancellation that left it would keep its frames in a cycle.
+    with suppress(anyio.get_cancelled_exc_class()):
+        await job()

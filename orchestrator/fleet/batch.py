@@ -17,6 +17,7 @@ from orchestrator.fleet.results import ResultsFile, TaskResult
 from orchestrator.fleet.tasks import Task
 from orchestrator.gateway import upstream
 from orchestrator.principal import Principal
+from orchestrator.records.caps import CapReached
 from orchestrator.run import runloop
 from orchestrator.run.live import LiveRun
 from orchestrator.run.plan import RunRequest, workspace_folder
@@ -115,6 +116,6 @@ class _Batch:
             facts = vars(replace(outcome, cost_usd=before.cost_usd + outcome.cost_usd))
             self.ended[task.id] = TaskResult(**facts, id=task.id, attempts=before.attempts + 1)
         fault = attempt.run.life.fault if attempt.run else None
-        if fault and "group_usd" in str(fault):  # SHIM
+        if isinstance(fault, CapReached) and fault.setting == "group_usd":
             self._cap_reached = str(fault)
         return outcome.status

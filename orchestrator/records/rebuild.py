@@ -22,7 +22,7 @@ from orchestrator.errors import ConfigError, SandboxError, Status
 from orchestrator.principal import Principal
 from orchestrator.records import keys
 from orchestrator.records.audit import Event, has_writer
-from orchestrator.records.caps import Account, dollars, removal_of
+from orchestrator.records.caps import SpendAccount, dollars, removal_of
 from orchestrator.records.connecting import Lost, connect, explained, file_of
 from orchestrator.records.database import Write
 from orchestrator.records.ledger import post
@@ -143,7 +143,7 @@ class Rebuild:
             *["its trail does not verify, so it may have spent more"] * (not spending.verified),
             *["its trail does not say which budget.group it was in"] * spending.group_unknown,
         ]
-        counted = _spent(write, Account("run", spending.tenant or "", run)) or 0
+        counted = _spent(write, SpendAccount("run", spending.tenant or "", run)) or 0
         charges = list(spending.beyond(run, counted))
         if doubts:
             self.losses.append(f"Run {run}: {'; '.join(doubts)}.")
@@ -158,7 +158,7 @@ class Rebuild:
         # The trail knows how each of these ended.
         stale = holds.delete().where(sa.cast(holds.c.accounts, sa.Text).contains(f'"{run}"'))
         for row in write.connection.execute(stale.returning(holds)).all():
-            post(write.connection, [Account(*each) for each in row.accounts], held=-row.amount)
+            post(write.connection, [SpendAccount(*each) for each in row.accounts], held=-row.amount)
         for charged, cost in charges:
             post(write.connection, charged, spent=cost)
             write.spent += cost
@@ -216,7 +216,7 @@ def _if_usable(witness: Witness) -> sa.Engine | None:
     return None
 
 
-def _spent(write: Write, account: Account) -> int | None:
+def _spent(write: Write, account: SpendAccount) -> int | None:
     query = sa.select(accounts.c.spent).filter_by(key=account.key)
     return write.connection.execute(query).scalar_one_or_none()
 

@@ -11,7 +11,7 @@ from pydantic import BaseModel, NonNegativeInt
 
 from orchestrator.errors import OrchestratorError
 from orchestrator.principal import Principal
-from orchestrator.records.caps import MICRO, Account, accounts_of, removal_of
+from orchestrator.records.caps import MICRO, SpendAccount, accounts_of, removal_of
 from orchestrator.records.database import Write
 from orchestrator.records.ledger import post
 from orchestrator.records.verify import read_events, verify
@@ -72,7 +72,7 @@ class Spending(BaseModel):
         except ValueError:
             return cls(verified=False)
 
-    def beyond(self, run_id: str, counted: int) -> Iterable[tuple[list[Account], int]]:
+    def beyond(self, run_id: str, counted: int) -> Iterable[tuple[list[SpendAccount], int]]:
         """The charges that are left once the earliest, up to `counted`, are taken off."""
         for day, cost in sorted(self.days.items()):
             if cost > counted:

@@ -17,7 +17,7 @@ from orchestrator.backends.base import Container, Launch
 from orchestrator.config import SandboxConfig
 from orchestrator.egress import offline
 from orchestrator.errors import OrchestratorError
-from orchestrator.guard.model import routes
+from orchestrator.gateway import providers
 from orchestrator.layout import GATEWAY_PORT, PROXY_PORT
 from orchestrator.tasks import stage
 from orchestrator.wire.guest import BOOT_COMMAND, Guest
@@ -51,7 +51,7 @@ class BootedContainer:
             try:
                 async with Guest.boot(launched.pipe, config.limits, lifetime=lifetime) as guest:
                     cut_off(guest)
-                    guest.export(routes.environment(GATEWAY_PORT))
+                    guest.export(providers.in_use().environment(GATEWAY_PORT))
                     yield cls(config, launched, guest, await _prepare_proxy(guest, config))
             except PipeEnded as error:
                 raise await launched.diagnose() or error from None

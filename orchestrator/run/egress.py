@@ -35,7 +35,7 @@ async def open_egress(
     guest = container.guest
     guest.memory.stop_with(life.stop)
     async with (
-        aclosing(Gateway(plan.config, record, life.stop, guest.memory)) as gateway,
+        Gateway(plan.config, record, life.stop, guest.memory) as gateway,
         aclosing(Egress(plan.config, record, container, gateway)) as egress,
     ):
         guest.listen(PROXY_PORT, egress.serve_proxy)
