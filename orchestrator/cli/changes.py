@@ -7,7 +7,7 @@ import sys
 import tempfile
 from collections.abc import Iterable
 from contextlib import suppress
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -76,22 +76,11 @@ def diff(config: SandboxConfig, run: str, include_held: bool, unverified: bool) 
 @_unverified
 @json_flag
 @with_config
-def apply(
-    config: SandboxConfig,
-    run: str,
-    include_held: bool,
-    branch: str | None,
-    to: str | None,
-    trust_filters: bool,
-    unverified: bool,
-    as_json: bool,
-) -> None:
+def apply(config: SandboxConfig, run: str, unverified: bool, as_json: bool, **how: Any) -> None:
     """Make a run's changes in your folder: all of them or, on a conflict, none."""
     _, changes = _load(config, run, unverified)
-    paths = changes.apply(
-        include_held=include_held, branch=branch, to=to, trust_filters=trust_filters
-    )
-    held = {} if include_held else dict(changes.held)
+    paths, branch = changes.apply(**how), how["branch"]
+    held = {} if how["include_held"] else dict(changes.held)
     if as_json:
         output.print_json({"applied": paths, "held": held, "branch": branch if paths else None})
         return

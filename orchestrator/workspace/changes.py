@@ -2,12 +2,9 @@
 
 import functools
 import hashlib
-import io
 import os
 import shutil
-import tempfile
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from pathlib import Path
 from types import MappingProxyType
 from typing import IO, Self
@@ -16,10 +13,10 @@ from orchestrator.errors import ConfigError
 from orchestrator.guard.files.tree import Change
 from orchestrator.store import store
 from orchestrator.store.saves import Save
-from orchestrator.workspace.delivery.applied import Applied
+from orchestrator.workspace.delivery.applied import Applied, require_kept
 from orchestrator.workspace.delivery.apply import apply_to_folder
 from orchestrator.workspace.delivery.branch import commit_to_branch
-from orchestrator.workspace.delivery.patch import write_patch
+from orchestrator.workspace.delivery.patch import patch_file
 from orchestrator.workspace.outbound.artifacts import artifacts_of, check_copies
 
 
@@ -61,13 +58,13 @@ class Changes:
     @functools.cached_property
     def patch(self) -> str:
         """A patch for `git apply`. Bytes that are not UTF-8 appear as surrogate escapes."""
-        with self._patch_file(False) as file:
+        with patch_file(self._chosen(False), self._save.content) as file:
             return file.read().decode(errors="surrogateescape")
 
     @functools.cached_property
     def sha256(self) -> str:
         """The hash of the bytes of `patch`."""
-        with self._patch_file(False) as file:
+        with patch_file(self._chosen(False), self._save.content) as file:
             return hashlib.file_digest(file, "sha256").hexdigest()
 
     @property
@@ -81,14 +78,12 @@ class Changes:
     @property
     def applied(self) -> bool:
         """Whether `apply` has succeeded for this run."""
-        if not self._unverified:
-            Applied.require_kept(self._save.run_folder)
-        applied = Applied.read(self._save.run_folder)
+        applied = Applied.read(self._save.run_folder, unverified=self._unverified)
         return bool(applied.folders or applied.branches)
 
     def write_patch(self, file: IO[bytes], *, include_held: bool = False) -> None:
         """Write the patch's exact bytes, without holding them all in memory."""
-        with self._patch_file(include_held) as patch:
+        with patch_file(self._chosen(include_held), self._save.content) as patch:
             shutil.copyfileobj(patch, file)
 
     def apply(
@@ -112,7 +107,7 @@ class Changes:
                 return []
             raise ConfigError("This run had no workspace. Say where its files go with `--to DIR`.")
         for run_folder in () if self._unverified else self._save.lineage:
-            Applied.require_kept(run_folder)
+            require_kept(run_folder)
         if branch is not None:
             return commit_to_branch(self._save, chosen, folder, branch, trust_filters)
         return apply_to_folder(self._save, chosen, folder, include_held)
@@ -123,11 +118,3 @@ class Changes:
     def _chosen(self, include_held: bool) -> dict[str, Change]:
         changes = self._save.changes.items()
         return {path: each for path, each in changes if include_held or path not in self.held}
-
-    @contextmanager
-    def _patch_file(self, include_held: bool) -> Iterator[io.BufferedRandom]:
-        with tempfile.TemporaryFile() as file:
-            with store.storing():
-                write_patch(self._chosen(include_held), self._save.content, file)
-            file.seek(0)
-            yield file

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 import pytest
 
-from orchestrator.workspace.checkout import git
+from orchestrator.workspace.checkout.git import Git
 from orchestrator.workspace.delivery import swap
 
 _CALLS = ["rename", "replace", "link", "symlink", "mkdir", "rmdir", "unlink", "fsync", "fchmod"]
@@ -33,8 +33,8 @@ def watched(before):
     with pytest.MonkeyPatch.context() as patch:
         for name in _CALLS:
             watch(os, name)
-        watch(swap, "_linux_rename")
-        watch(git, "run_git")
+        watch(swap, "linux_rename")
+        watch(Git, "run")
         yield
 
 

@@ -71,7 +71,7 @@ async def test_nothing_is_written_through_a_link(tmp_path):
     assert read(outside) == {"a": b"1"}
 
 
-@pytest.mark.parametrize("moment", ["_stage", "swap"])
+@pytest.mark.parametrize("moment", ["carry_out", "swap"])
 @pytest.mark.parametrize("interference", ["link", "edit", "file in a folder that goes"])
 async def test_a_change_made_while_applying_is_respected(
     tmp_path, monkeypatch, interference, moment
@@ -86,7 +86,7 @@ async def test_a_change_made_while_applying_is_respected(
     real, to_make = getattr(transaction, moment), [edits]
 
     def interfered_with(*arguments):
-        if to_make and (moment == "_stage" or arguments[-1] == path):
+        if to_make and (moment == "carry_out" or arguments[-1] == path):
             write(top, to_make.pop())
         return real(*arguments)
 

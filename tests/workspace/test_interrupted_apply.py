@@ -12,6 +12,7 @@ import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 
@@ -19,7 +20,7 @@ from orchestrator.config.paths import home, runs_folder
 from orchestrator.errors import OrchestratorError, SandboxError
 from orchestrator.store import store
 from orchestrator.workspace.changes import Changes
-from orchestrator.workspace.delivery import journal, merge, recovery, swap
+from orchestrator.workspace.delivery import journal, recovery, swap, versions
 from tests.records.damage import command
 from tests.workspace.interruptions import killed, nth, watched
 from tests.workspace.test_caveats import recorded
@@ -48,7 +49,7 @@ def staging(top):
 
 def halfway(action):
     """Of `a`, `b` and `c`, two are new."""
-    assert killed(action, nth(2, "_linux_rename"))
+    assert killed(action, nth(2, "linux_rename"))
 
 
 def never_applied(run_folder):
@@ -99,7 +100,7 @@ async def case(tmp_path, monkeypatch):
         changes = await box.save(THEIRS)
     monkeypatch.setattr(os, "fsync", lambda _: None)  # only a power cut can tell
     # Merged once, here: git's scratch folder would add steps that have nothing to do with the tree.
-    monkeypatch.setattr(merge, "merge", functools.cache(merge.merge))
+    monkeypatch.setattr(versions, "merge_lines", functools.cache(versions.merge_lines))
     changes.apply(to=write(top, OLD))
     return Case(top, changes, box.run_folder)
 
@@ -108,9 +109,9 @@ async def case(tmp_path, monkeypatch):
 def unguarded(request, monkeypatch):
     """Picks the kind of file system, and gives the paths that it may leave empty for a moment."""
     if request.param != "linux":
-        monkeypatch.setattr(swap, "_renameat2", None)
+        monkeypatch.setattr(swap, "renameat2", None)
     if request.param == "no hard links":
-        monkeypatch.setattr(swap, "_link", lambda *_: False)
+        monkeypatch.setattr(os, "link", Mock(side_effect=OSError(errno.EPERM, "Not permitted")))
         return ["file", "folder", "a", "link", "t"]
     return ["file", "folder"] if request.param == "posix" else []
 
@@ -185,7 +186,7 @@ def test_a_failure_at_each_step(case, fault, unguarded):
 
 def test_a_folder_that_cannot_be_moved_is_replaced_all_the_same(case, monkeypatch):
     """As in an overlay, where it belongs to the image."""
-    monkeypatch.setattr(swap, "_renameat2", None)
+    monkeypatch.setattr(swap, "renameat2", None)
 
     def overlay(name, arguments):
         if name == "rename" and arguments[0] in ("folder", "x", "empty"):
@@ -206,8 +207,8 @@ async def test_each_phase_is_on_the_disk_before_the_next_begins(tmp_path):
             steps.append(Path(os.readlink(f"/proc/self/fd/{arguments[0]}")).name.split("-")[0])
         elif name == "replace":
             steps.append(Path(arguments[1]).suffix.upper())
-        elif name in ("_linux_rename", "unlink"):
-            steps.append(name.strip("_").upper())
+        elif name in ("linux_rename", "unlink"):
+            steps.append(name.upper())
 
     with watched(note):
         changes.apply()
@@ -278,14 +279,14 @@ async def test_edits_made_after_the_kill_are_kept(tmp_path, caplog):
 
 async def test_files_made_after_the_kill_are_kept(tmp_path):
     changes = await changed(write(tmp_path, {"old/a": "1"}), {"old": None, "new/b": "", "z": "z"})
-    assert killed(changes.apply, nth(2, "_linux_rename"))
+    assert killed(changes.apply, nth(2, "linux_rename"))
     write(tmp_path, {"new/mine": "", "z": "z", "old": None})
     recovery.recover()
     assert visible(tmp_path) == {"new/mine": b"", "z": b"z"}
     assert b"1" in read(staging(tmp_path)).values()
 
 
-@pytest.mark.parametrize("when", [nth(2, "_linux_rename"), nth(0, "unlink")], ids=["old", "new"])
+@pytest.mark.parametrize("when", [nth(2, "linux_rename"), nth(0, "unlink")], ids=["old", "new"])
 async def test_recovery_needs_nothing_from_the_run(tmp_path, when):
     assert killed((await changed(write(tmp_path, THREE), EDITED)).apply, when)
     finished = visible(tmp_path) == EDITED
@@ -419,7 +420,7 @@ async def test_what_cannot_be_undone_yet_stops_only_work_on_that_folder(tmp_path
     halfway((await changed(top, EDITED)).apply)
 
     def read_only(name, _):
-        if name == "_linux_rename":
+        if name == "linux_rename":
             raise OSError(errno.EROFS, "Read-only file system")
 
     with watched(read_only):
@@ -435,7 +436,7 @@ async def test_what_cannot_be_undone_yet_stops_only_work_on_that_folder(tmp_path
 async def test_a_live_apply_is_left_alone_and_others_wait_for_it(tmp_path, monkeypatch):
     top = write(tmp_path / "sub", THREE)
     first, second = await changed(top, EDITED), await changed(tmp_path, {"sub/c": TEXT + b"2\n"})
-    when, paused, waiting = nth(2, "_linux_rename"), threading.Event(), threading.Semaphore(0)
+    when, paused, waiting = nth(2, "linux_rename"), threading.Event(), threading.Semaphore(0)
     monkeypatch.setattr(journal.log, "info", lambda text: "Waiting" in text and waiting.release())
 
     def pause(*step):
@@ -464,9 +465,9 @@ async def test_a_branch_is_recorded_if_and_only_if_it_was_made(tmp_path, monkeyp
         begun, when = [], nth(step)
 
         def is_step(name, arguments):
-            if name == "run_git" and "unpack-objects" in arguments[0]:
+            if name == "run" and "unpack-objects" in arguments:
                 begun.append(name)
-            return begun and name in ("run_git", "replace", "fsync") and when(name, arguments)
+            return begun and name in ("run", "replace", "fsync") and when(name, arguments)
 
         return is_step
 

@@ -22,7 +22,7 @@ from tests.workspace.trees import Link, changed, checkout, configured, git, open
     ],
 )
 def test_names_that_are_held(path):
-    assert by_name(path)
+    assert by_name(path).decision == "ask"
 
 
 @pytest.mark.parametrize(
@@ -30,7 +30,7 @@ def test_names_that_are_held(path):
     ["src/git.py", ".gitignore", ".github/README.md", "my.claude/x", ".env.example", "Makefile"],
 )
 def test_names_that_are_not(path):
-    assert by_name(path) is None
+    assert by_name(path).allowed
 
 
 # What the user has, what the sandbox does, and which of that is held.

@@ -1,22 +1,27 @@
 """Decides which changes are held back, because they could act on the host before anyone asks.
 
 A change to source code runs when the user chooses to run it. The files named here run when a
-folder is entered, opened in an editor, committed, pushed or shown to an agent.
+folder is entered, opened in an editor, committed, pushed or shown to an agent. What is not held
+can be applied without what is.
 """
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Collection, Mapping, Sequence
+from typing import NamedTuple
 
 from orchestrator.guard.files import links, names
-from orchestrator.guard.files.tree import LINK, Change, Entry, ancestors, folders_above, join
-from orchestrator.store.baseline import Baseline
+from orchestrator.guard.files.links import Reasons
+from orchestrator.guard.files.tree import LINK, Change, ancestors, folders_above, join
+from orchestrator.guard.verdict import ALLOW, Verdict
 from orchestrator.text import one_line
 
-_GIT = "git's own files name programs that git runs"
+_MEND = "--include-held"
 # Each is a file, or a folder with all that is in it, at any depth.
 _RUNS_ON_THE_HOST = {
-    _GIT: r"\.git|\.gitconfig|\.gitmodules|\.gitattributes|\.lfsconfig",
+    "git's own files name programs that git runs": (
+        r"\.git|\.gitconfig|\.gitmodules|\.gitattributes|\.lfsconfig"
+    ),
     "other version control systems run programs named here": r"\.hg|\.jj|\.svn|\.sl",
     "a coding agent on the host would obey it": (
         r"\.claude|\.claude\.json|\.claude-plugin|claude(\.local)?\.md|agents\.md|gemini\.md"
@@ -62,102 +67,100 @@ _LEADS_THERE = re.compile(
 )
 
 
-def by_name(path: str) -> str | None:
-    """Why a change at this path is held, whatever it holds."""
+class WentIn(NamedTuple):
+    """The user's folder as the host saw it when the run began."""
+
+    spellings: Mapping[str, Sequence[str]]  # the files and their `parents`, by folded path
+    parents: Collection[str]  # the folders that have files in or below them
+    folders: Sequence[str]  # empty ones too
+    unseen: Sequence[str]  # withheld or ignored
+    links: Mapping[str, str]  # each with its target
+    pointers: Mapping[str, str]  # hooks and the like, each with the path that it leads to
+
+
+def by_name(path: str) -> Verdict:
+    """On a change at this path, whatever its content."""
     plain = f"/{names.plain(path)}/"
-    return next((why for why, pattern in _PATTERNS.items() if pattern.search(plain)), None)
+    for why, pattern in _PATTERNS.items():
+        if pattern.search(plain):
+            return Verdict("ask", why, "name", _MEND)
+    return ALLOW
 
 
 def steers(link: str) -> bool:
     """Whether what a link at this path leads to would be held, were it there itself."""
-    return bool(by_name(link) or _LEADS_THERE.search(f"/{names.plain(link)}"))
+    return not by_name(link).allowed or bool(_LEADS_THERE.search(f"/{names.plain(link)}"))
 
 
 def screen(
-    baseline: Baseline, changes: Mapping[str, Change], read: Callable[[Entry], bytes]
-) -> dict[str, str]:
-    """The changes to hold, each with its reason. The rest can be applied without them."""
-    if not changes:
-        return {}
-    held = {path: why for path in changes if (why := by_name(path))}
+    went_in: WentIn, changes: Mapping[str, Change], new_links: Mapping[str, str]
+) -> dict[str, Verdict]:
+    """The changes to hold. `new_links` has their links' targets, unless past `links.MAX_LINKS`."""
+    held = {path: verdict for path in changes if not (verdict := by_name(path)).allowed}
+
+    def hold(rule: str, reasons: Reasons) -> None:
+        for path, why in list(reasons):
+            held.setdefault(path, Verdict("ask", why, rule, _MEND))
+
     added = [path for path, change in changes.items() if change.old is None]
-    left_out = {names.fold(path) for path in [*baseline.withheld, *baseline.ignored]}
-    for path in added:
-        folded = names.fold(path)
-        if not left_out.isdisjoint([folded, *ancestors(folded)]):
-            held.setdefault(path, "you have a file or folder there that the sandbox was not given")
-    for path, (_, new) in changes.items():
-        if new and new.mode == LINK and steers(path):
-            held.setdefault(path, "a link here would stand in for files that are held")
-    held = _bare_repositories(baseline, changes, added) | held
-    held = _collisions(baseline, changes, added) | held
-    held = links.screen(baseline, changes, held, read, left_out, steers) | held
-    return dict(sorted((_entangled(changes, held) | held).items()))
+    made = {path for path, (_, new) in changes.items() if new and new.mode == LINK}
+    relinked = [path for path in changes if path in made or path in went_in.links]
+    unseen = set(map(names.fold, went_in.unseen))
+    before = links.LinkMap(went_in.links, unseen, steers)
+    why = "you have a file or folder there that the sandbox was not given"
+    hold("unseen", ((path, why) for path in added if _within(names.fold(path), unseen)))
+    why = "a link here would stand in for files that are held"
+    hold("stand-in", ((path, why) for path in made if steers(path)))
+    hold("repository", _in_bare_repositories(went_in, changes, added))
+    hold("look-alike", _look_alikes(went_in, changes, added))
+    hold("link", links.leading_astray(before, relinked, new_links, held))
+    hold("behind a link", links.behind_held_names(before, relinked, went_in.pointers, changes))
+    hold("entangled", _entangled(changes, held))
+    return dict(sorted(held.items()))
 
 
-def _bare_repositories(
-    baseline: Baseline, changes: Mapping[str, Change], added: list[str]
-) -> dict[str, str]:
+def _within(path: str, places: set[str]) -> bool:
+    return bool(places) and not places.isdisjoint([path, *ancestors(path)])
+
+
+def _in_bare_repositories(went_in: WentIn, changed: Collection[str], added: list[str]) -> Reasons:
     """Git takes a folder with a file HEAD, and refs or a pointer to some, for a repository."""
-    folded = {path: names.plain(path) for path in changes}
-    new_files = {folded[path] for path in added}
-    folders = folders_above(new_files) | set(map(names.fold, baseline.folders))  # empty ones too
-
-    def is_file(path: str) -> bool:
-        old = baseline.spellings.get(path, ())
-        return path in new_files or any(each in baseline.files for each in old)
-
-    def exists(path: str) -> bool:
-        return path in new_files or path in folders or path in baseline.spellings
-
-    bare = {
-        folder
-        for folder in {""} | folders_above(folded.values())
-        if is_file(join(folder, "head"))
-        and any(exists(join(folder, name)) for name in ("refs", "objects", "commondir"))
-    }
-    parts = {join(f, name) for f in bare for name in ("head", "config", "commondir", "hooks")}
-    inside = parts | (bare - {""})
-    return {
-        path: "it is part of a bare git repository, whose settings git would obey"
-        for path, plain in folded.items()
-        if inside and not inside.isdisjoint([plain, *ancestors(plain)])
-    }
+    plain = {path: names.plain(path) for path in changed}
+    new_files = {plain[path] for path in added}
+    there = new_files | folders_above(new_files) | set(map(names.fold, went_in.folders))
+    parts: set[str] = set()
+    for folder in {""} | folders_above(plain.values()):
+        old = went_in.spellings.get(head := join(folder, "head"), ())
+        if head in new_files or any(each not in went_in.parents for each in old):
+            signs = [join(folder, name) for name in ("refs", "objects", "commondir")]
+            if any(sign in there or sign in went_in.spellings for sign in signs):
+                parts.update([folder] if folder else ["head", "config", "commondir", "hooks"])
+    why = "it is part of a bare git repository, whose settings git would obey"
+    return ((path, why) for path in changed if _within(plain[path], parts))
 
 
-def _collisions(
-    baseline: Baseline, changes: Mapping[str, Change], added: list[str]
-) -> dict[str, str]:
+def _look_alikes(went_in: WentIn, changes: Mapping[str, Change], added: list[str]) -> Reasons:
     """New paths that another path would be mistaken for. Two folders may share a name."""
-    if not added:
-        return {}
     new_folders = folders_above(added)
     spellings = defaultdict(set)
     for path in [*added, *new_folders]:
         spellings[names.fold(path)].add(path)
     clashes = {}
     for key, new in spellings.items():
-        staying = {p for p in baseline.spellings.get(key, ()) if p not in changes or changes[p].new}
-        every = new | staying
-        files = sorted(p for p in every if p not in new_folders and p not in baseline.parents)
-        if len(every) > 1 and files:
-            two = sorted(every)[:2]
-            for path in new - staying:
-                clashes[path] = next(other for other in [*files[:2], *two] if other != path)
-    return {
-        path: f"macOS and Windows would confuse it with {one_line(clashes[at], 80)}"
-        for path in (added if clashes else ())
-        for at in [path, *ancestors(path)]
-        if at in clashes
-    }
+        staying = {p for p in went_in.spellings.get(key, ()) if p not in changes or changes[p].new}
+        every = sorted(new | staying)
+        files = [p for p in every if p not in new_folders and p not in went_in.parents]
+        for path in new - staying if len(every) > 1 and files else ():
+            clashes[path] = next(other for other in [*files[:2], *every[:2]] if other != path)
+    for path in added if clashes else ():
+        for at in filter(clashes.__contains__, reversed([path, *ancestors(path)])):
+            yield path, f"macOS and Windows would confuse it with {one_line(clashes[at], 80)}"
 
 
-def _entangled(changes: Mapping[str, Change], held: Mapping[str, str]) -> dict[str, str]:
+def _entangled(changes: Mapping[str, Change], held: Collection[str]) -> Reasons:
     """Where a file becomes a folder or the reverse, the new needs the old out of the way."""
     staying = {path for path in held if changes[path].new is None}
     blocked = folders_above(staying)
-    return {
-        path: "it takes the place of a file whose deletion is held"
-        for path, change in (changes.items() if staying else ())
-        if change.new and (path in blocked or not staying.isdisjoint(ancestors(path)))
-    }
+    for path, change in changes.items() if staying else ():
+        if change.new and (path in blocked or _within(path, staying)):
+            yield path, "it takes the place of a file whose deletion is held"

@@ -13,7 +13,7 @@ from typing import Self
 
 from orchestrator.errors import ConfigError
 from orchestrator.text import one_line
-from orchestrator.workspace.checkout.git import GitFailed, fields, run_git
+from orchestrator.workspace.checkout.git import Git, GitFailed
 from orchestrator.workspace.checkout.repository import Repository, users_file
 
 log = logging.getLogger(__name__)
@@ -37,7 +37,7 @@ class GitSettings:
     @classmethod
     def of(cls, repository: Repository) -> Self:
         try:
-            rows = fields(_ask(repository, "config", "-lz", "--show-scope", "--show-origin"))
+            rows = _in(repository).rows("config", "-lz", "--show-scope", "--show-origin")
         except GitFailed as error:
             raise ConfigError(
                 f"Cannot read the git settings of {one_line(str(repository.top))}: {error.reason}. "
@@ -66,24 +66,26 @@ class GitSettings:
             found[key] = str(file) if os.path.isfile(file) else ""  # git would read a device too
         return found
 
-    def person(self, role: str) -> str:
-        """The "AUTHOR" or "COMMITTER" of a commit made there now, with the time."""
-        question = ("var", f"GIT_{role}_IDENT")
+    def person(self, role: str) -> dict[str, str]:
+        """As variables, the "AUTHOR" or "COMMITTER" of a commit made there now, and the time."""
+        git, question = _in(self.repository), ("var", f"GIT_{role}_IDENT")
         try:
-            answer = _ask(self.repository, *question)
+            answer = git.line(*question)
         except GitFailed:
             if role == "AUTHOR":
                 log.warning("Git does not know who you are. Set user.name and user.email.")
             known = [f"{key}={self.values.get(key) or value}" for key, value in _NOBODY.items()]
-            answer = _ask(self.repository, "-c", known[0], "-c", known[1], *question)
-        return os.fsdecode(answer).rstrip("\n")
+            answer = git.line("-c", known[0], "-c", known[1], *question)
+        name, email, time = re.split(" <|> ", answer)  # git keeps < and > out of all three
+        parts = {"NAME": name, "EMAIL": email, "DATE": f"@{time}"}
+        return {f"GIT_{role}_{part}": value for part, value in parts.items()}
 
 
 def users_variables() -> dict[str, str]:
     return {key: value for key, value in os.environ.items() if not _ANOTHER_REPOSITORY.match(key)}
 
 
-def _ask(repository: Repository, *arguments: str) -> bytes:
+def _in(repository: Repository) -> Git:
     # An empty entry in the loader's search path stands for the current folder.
     variables = {k: v for k, v in users_variables().items() if not k.startswith(("LD_", "DYLD_"))}
-    return run_git(arguments, repository.top, variables | {"GIT_DIR": ".git"}, seconds=30)
+    return Git(repository.top, variables | {"GIT_DIR": ".git"}, seconds=30)

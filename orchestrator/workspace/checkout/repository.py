@@ -1,10 +1,16 @@
-"""Reads what we need from a git checkout, as plain data: what it tracks, ignores and points to."""
+"""Reads what we need from a git checkout, as plain data: what it tracks, ignores and points to.
+
+Git is shown only copies of the index, and links to objects and refs. HEAD and the few settings that
+name files are read here, because git and dulwich would follow the checkout's links and includes,
+and wait on its FIFOs.
+"""
 
 import functools
 import os
 import re
 import stat
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple, Self
@@ -12,8 +18,9 @@ from typing import NamedTuple, Self
 from orchestrator.errors import ConfigError
 from orchestrator.guard.files.rules import MAX_IGNORE_FILE, Outer
 from orchestrator.guard.files.tree import join
+from orchestrator.store import store
 from orchestrator.text import one_line
-from orchestrator.workspace.checkout.git import GitFailed, Scratch, fields, users_setting
+from orchestrator.workspace.checkout.git import GitFailed, Scratch
 from orchestrator.workspace.nofollow import Root
 
 _MAX_FILE = 2**27  # an index or packed-refs of about a million entries
@@ -33,11 +40,9 @@ _SHA256_CONFIG = "[core]\nrepositoryformatversion = 1\n[extensions]\nobjectforma
 
 
 def peek(folder: Path, path: str, limit: int = 4096) -> bytes:
-    try:
-        with Root(folder) as root:
-            return root.peek(path, limit)
-    except OSError:
-        return b""
+    with suppress(OSError), Root(folder) as root:
+        return root.peek(path, limit)
+    return b""
 
 
 def pointer(name: str, link: Path) -> dict[str, Path]:
@@ -109,7 +114,7 @@ class Repository:
         """Where its hooks, settings and attributes really are, named as if it were at `folder`."""
         name, hooks = join(folder, ".git/hooks"), self.common / "hooks"
         config = os.fsdecode(peek(self.common, "config", 2**20))
-        if setting := [users_setting("core.hooksPath"), *_HOOKS_PATH.findall(config)][-1]:
+        if setting := [_users_setting("core.hooksPath"), *_HOOKS_PATH.findall(config)][-1]:
             hooks = _spelt(self.top, setting)
         found = {name: hooks} if setting else pointer(name, hooks)
         hooks = Path(os.path.realpath(hooks))
@@ -118,36 +123,33 @@ class Repository:
                 found |= pointer(join(name, hook), hooks / hook)
         for path in _INCLUDE_PATH.findall(config):
             found[join(folder, f".git/config's include of {path}")] = _spelt(self.common, path)
-        attributes = [users_setting("core.attributesFile"), *_ATTRIBUTES_FILE.findall(config)]
+        attributes = [_users_setting("core.attributesFile"), *_ATTRIBUTES_FILE.findall(config)]
         if setting := attributes[-1]:
             found[join(folder, ".git/config's attributesFile")] = _spelt(self.top, setting)
         name = join(folder, ".git/info/attributes")
         return found | pointer(name, self.common / "info/attributes")
 
-    def tracked(self) -> tuple[str, ...]:
-        """The paths in the index."""
-        return self._listed()
-
     def index(self) -> dict[str, Staged]:
         """A folder that a sparse index leaves out is one entry."""
         found = {}
-        for row in self._listed("--stage", "-v"):
+        for row in self.tracked("--stage", "-v"):
             facts, _, path = row.partition("\t")
             tag, mode, oid, stage = facts.split()
             if stage in ("0", "2"):  # in a conflict, git goes by our side
                 found[path.rstrip("/")] = Staged(int(mode, 8), oid, tag == "S" or tag.islower())
         return found
 
-    def _listed(self, *options: str) -> tuple[str, ...]:
+    def tracked(self, *options: str) -> tuple[str, ...]:
+        """The paths in the index, or what these options of `ls-files` make of them."""
         if not (index := peek(self.own, "index", _MAX_FILE)):
             return ()
         names = [name for name in os.listdir(self.own) if name.startswith("sharedindex.")]
         shared = [name for name in names if bytes.fromhex(_hex(name)) in index][:1]
         files = (("index", index), *((name, peek(self.own, name, _MAX_FILE)) for name in shared))
-        sha256 = bool(_SHA256.search(peek(self.common, "config", 2**16)))
+        config = _INDEX_CONFIG + (_SHA256_CONFIG if self._uses_sha256() else "")
         try:
             small = sum(len(data) for _, data in files) < _SMALL_INDEX
-            return (_list_index if small else _list_index.__wrapped__)(files, sha256, options)
+            return (_list_index if small else _list_index.__wrapped__)(files, config, *options)
         except GitFailed as error:
             raise ConfigError(
                 f"Cannot read the git index of {one_line(str(self.top))}: {error.reason}. "
@@ -168,7 +170,7 @@ class Repository:
     def objects(self, purpose: str) -> Path:
         """The object folder, once it is clear that git will find only this repository there."""
         with Root(self.common) as root:
-            if root.stat("reftable") or _SHA256.search(root.peek("config", 2**16)):
+            if root.stat("reftable") or self._uses_sha256():
                 problem = "uses reftable or SHA-256"
             elif root.stat("objects/info/alternates"):
                 problem = "borrows objects from another (`git repack -a -d` copies them in)"
@@ -178,6 +180,24 @@ class Repository:
                 return self.common / "objects"
         raise ConfigError(f"{purpose} cannot be used with a repository that {problem}.")
 
+    @contextmanager
+    def lent(self) -> Iterator[Scratch]:
+        """A scratch repository with its branches and objects, and none of its settings or hooks."""
+        objects = self.objects("--branch")
+        with store.storing():
+            shared = (self.common / name for name in ("refs", "packed-refs", "shallow"))
+            with Scratch(files={path.name: path for path in shared if path.exists()}) as git:
+                git.borrow(objects)
+                yield git
+
+    def has_on_branch(self, commit: str, branch: str) -> bool:
+        with suppress(GitFailed), self.lent() as git:  # it fails if there is no such commit
+            return bool(git.run("for-each-ref", "--contains", commit, f"refs/heads/{branch}"))
+        return False
+
+    def _uses_sha256(self) -> bool:
+        return bool(_SHA256.search(peek(self.common, "config", 2**16)))
+
 
 def users_file(name: str) -> Path:
     """Where git looks for the user's "ignore" or "attributes" unless a setting says otherwise."""
@@ -186,20 +206,28 @@ def users_file(name: str) -> Path:
 
 def users_ignores() -> str:
     """The user's global ignore file."""
-    file = Path(users_setting("core.excludesFile") or users_file("ignore")).expanduser()
+    file = Path(_users_setting("core.excludesFile") or users_file("ignore")).expanduser()
     return os.fsdecode(file.read_bytes()) if os.access(file, os.R_OK) and file.is_file() else ""
 
 
+def _users_setting(key: str) -> str | None:
+    """A value from the user's own, global git configuration."""
+    names = ("HOME", "XDG_CONFIG_HOME", "GIT_CONFIG_GLOBAL")
+    return _setting(key, **{name: os.environ[name] for name in names if name in os.environ})
+
+
+@functools.lru_cache(maxsize=16)
+def _setting(key: str, **variables: str) -> str | None:
+    with suppress(GitFailed, ConfigError), Scratch() as git:
+        return git.using(**variables).line("config", "--get", key)
+    return None
+
+
 @functools.lru_cache(maxsize=8)
-def _list_index(
-    files: tuple[tuple[str, bytes], ...], sha256: bool, options: tuple[str, ...]
-) -> tuple[str, ...]:
-    with Scratch(_INDEX_CONFIG + (_SHA256_CONFIG if sha256 else "")) as git:
-        (git.folder / "info").mkdir()
-        # Without patterns, git drops the folders that a sparse index leaves out.
-        for name, data in (*files, ("info/sparse-checkout", b"/*\n")):
-            (git.folder / name).write_bytes(data)
-        return tuple(fields(git.run("ls-files", "-z", "--sparse", *options, seconds=30)))
+def _list_index(files: tuple[tuple[str, bytes], ...], config: str, *more: str) -> tuple[str, ...]:
+    # Without patterns, git drops the folders that a sparse index leaves out.
+    with Scratch(config, {**dict(files), "info/sparse-checkout": b"/*\n"}, seconds=30) as git:
+        return tuple(git.rows("ls-files", "-z", "--sparse", *more))
 
 
 def _hex(name: str) -> str:

@@ -1,16 +1,18 @@
-"""What `apply` has done with a run, so that a later one can take up from there."""
+"""What `apply` has done with a run, so that a later one can take up from there.
+
+A record that is lost must not pass for a run that was never applied, so a mark stands beside it.
+"""
 
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self
 
 from orchestrator.errors import SandboxError
-from orchestrator.guard.files.tree import Change, changes_from
+from orchestrator.guard.files.tree import Change, changes_from, same
 from orchestrator.store import store, versioned
-from orchestrator.workspace.delivery.journal import Journal
+from orchestrator.store.saves import Save
 
-_FILE = "workspace/applied.json"
-_MARK = "workspace/applied.1"  # empty: it is there to show that the other should be
+_FILE, _MARK = "workspace/applied.json", "workspace/applied.1"
 
 
 @dataclass(frozen=True)
@@ -20,34 +22,13 @@ class Applied:
 
     @property
     def packs(self) -> set[str]:
-        changes = [change for each in self.folders.values() for change in each.values()]
-        return {change.new.pack for change in changes if change.new}
+        return {new.pack for each in self.folders.values() for _, new in each.values() if new}
 
     @classmethod
-    def note(cls, journal: Journal) -> None:
-        """Record an apply that is done, unless its run has been removed. Safe to repeat."""
-        file = journal.run_folder / _FILE
-        if not file.parent.is_dir():
-            return
-        record = cls.read(journal.run_folder)
-        if not journal.branch:
-            record.folders[str(journal.folder)] = journal.changes
-        elif journal.branch not in record.branches:
-            record.branches.append(journal.branch)
-        versioned.write(file, vars(record))
-        with store.storing():
-            (journal.run_folder / _MARK).touch()
-
-    @staticmethod
-    def require_kept(run_folder: Path) -> None:
-        if (run_folder / _MARK).exists() and not (run_folder / _FILE).exists():
-            raise SandboxError(
-                f"Run {run_folder.name} was applied, but the record of where, "
-                f"{run_folder / _FILE}, is missing. Restore it, or give `apply --unverified`."
-            )
-
-    @classmethod
-    def read(cls, run_folder: Path) -> Self:
+    def read(cls, run_folder: Path, *, unverified: bool = False) -> Self:
+        """With `unverified`, a record that is lost counts as empty."""
+        if not unverified:
+            require_kept(run_folder)
         file = run_folder / _FILE
         try:
             if (record := versioned.read(file)) is None:
@@ -58,3 +39,24 @@ class Applied:
             raise SandboxError(
                 f"{file} is damaged. Restore it, or delete it and give `apply --unverified`."
             ) from None
+
+    def write(self, run_folder: Path) -> None:
+        versioned.write(run_folder / _FILE, vars(self))
+        with store.storing():
+            (run_folder / _MARK).touch()
+
+
+def require_kept(run_folder: Path) -> None:
+    if (run_folder / _MARK).exists() and not (run_folder / _FILE).exists():
+        raise SandboxError(
+            f"Run {run_folder.name} was applied, but the record of where, "
+            f"{run_folder / _FILE}, is missing. Restore it, or give `apply --unverified`."
+        )
+
+
+def not_applied(save: Save, folder: Path | None) -> list[str]:
+    """The changed paths that no `apply` has brought to this folder as they now are."""
+    there = Applied.read(save.run_folder).folders.get(str(folder), {})
+    return [
+        p for p, (_, new) in save.changes.items() if p not in there or not same(there[p].new, new)
+    ]

@@ -5,144 +5,133 @@ import logging
 import os
 import stat
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 
 from orchestrator.errors import OrchestratorError
-from orchestrator.guard.files import names, screening
+from orchestrator.guard.files import names
 from orchestrator.guard.files.tree import Change, Entry, ancestors, folders_above, join, same
 from orchestrator.store import store
 from orchestrator.store.baseline import Baseline
-from orchestrator.store.packs import object_id
 from orchestrator.store.saves import Save
 from orchestrator.text import one_line, some
-from orchestrator.workspace.delivery import merge, recovery, transaction
+from orchestrator.workspace.delivery import recovery, transaction
 from orchestrator.workspace.delivery.applied import Applied
-from orchestrator.workspace.delivery.journal import STAGING_PREFIX, Journal, Phase
-from orchestrator.workspace.delivery.merge import Merged, Version
-from orchestrator.workspace.delivery.transaction import FOLDER, Content, Move
+from orchestrator.workspace.delivery.held import held_back
+from orchestrator.workspace.delivery.journal import STAGING_PREFIX, ApplyJournal, Phase
+from orchestrator.workspace.delivery.transaction import FOLDER, Move
+from orchestrator.workspace.delivery.versions import FileVersion, MergeConflict, describe, merge
 from orchestrator.workspace.nofollow import Root, open_folder
 
 log = logging.getLogger(__name__)
 
 
 def apply_to_folder(
-    save: Save, chosen: Mapping[str, Change], folder: Path, include_held: bool
+    save: Save, chosen: dict[str, Change], folder: Path, include_held: bool
 ) -> list[str]:
-    with _locked(folder) as root, recovery.turn(folder):
-        earlier = _applied_before(save, folder)
-        # What was applied earlier and has since been undone in the sandbox is undone here too.
-        undone = {p: Change(c.old, c.old) for p, c in earlier.items() if p not in save.changes}
-        if undone and not include_held and (held := _held(save, earlier, undone)):
-            log.warning("The run undid %s. `apply --include-held` undoes it here.", some(held))
-            undone = {path: change for path, change in undone.items() if path not in held}
-        still = {path: change for path, change in earlier.items() if path not in undone}
-        inode = os.fstat(root.folder("")).st_ino
-        journal = Journal(folder, save.run_folder, inode, changes=still | dict(chosen))
-        try:
-            plan = _Plan(root, save, undone | dict(chosen), earlier)
-            _require_no_conflict(root, plan.conflicts)
-            if plan.paths:
-                _carry_out(root, journal, plan.moves())
-            elif save.changes or earlier:
-                recovery.record(journal)
-        except OSError as error:
-            where = f" at {one_line(os.fsdecode(error.filename))}" if error.filename else ""
-            raise OrchestratorError(f"Nothing was applied: {error.strerror}{where}.") from None
-    return plan.paths
-
-
-@contextmanager
-def _locked(folder: Path) -> Iterator[Root]:
-    """Against an apply from another state folder."""
     with open_folder(folder) as root:
         with suppress(OSError):  # not every file system can lock a folder
-            fcntl.flock(root.folder(""), fcntl.LOCK_EX)
-        yield root
+            fcntl.flock(root.folder(""), fcntl.LOCK_EX)  # against another state folder's apply
+        with recovery.turn(folder):
+            # What this run, or else the nearest that it resumes, last applied here.
+            records = (Applied.read(run, unverified=True).folders for run in save.lineage)
+            earlier = next((each[str(folder)] for each in records if str(folder) in each), {})
+            undone = _undone(save, earlier, include_held)
+            still = {path: change for path, change in earlier.items() if path not in undone}
+            inode = os.fstat(root.folder("")).st_ino
+            journal = ApplyJournal(folder, save.run_folder, inode, changes=still | chosen)
+            try:
+                outcome = _Outcome(root, save.content, undone | chosen, earlier)
+                _require_no_conflict(root, outcome.conflicts)
+                if outcome.paths:
+                    _carry_out(root, journal, outcome.moves())
+                elif save.changes or earlier:
+                    recovery.record(journal)
+            except OSError as error:
+                where = f" at {one_line(os.fsdecode(error.filename))}" if error.filename else ""
+                raise OrchestratorError(f"Nothing was applied: {error.strerror}{where}.") from None
+    return outcome.paths
+
+
+def _undone(save: Save, earlier: dict[str, Change], include_held: bool) -> dict[str, Change]:
+    """What was applied and has since been undone in the sandbox. It is screened like any change."""
+    back = {p: Change(new, old) for p, (old, new) in earlier.items() if p not in save.changes}
+    held = {}
+    if back and not include_held:
+        with store.storing():
+            baseline = Baseline.stored(save.baseline) if save.baseline else Baseline()
+            held = held_back(baseline, back, save.content)
+    if held:
+        log.warning("The run undid %s. `apply --include-held` undoes it here.", some(held))
+    return {path: Change(old, old) for path, (_, old) in back.items() if path not in held}
 
 
 def _require_no_conflict(root: Root, conflicts: dict[str, str]) -> None:
     left = [recovery.left_behind(n) for n in root.names("") if n.startswith(STAGING_PREFIX)]
-    if conflicts and left:  # what looks like the user's deletion may be that apply's
-        raise OrchestratorError(
-            f"Nothing was applied, because of a conflict in {some(list(conflicts))}. {left[0]}"
-        )
     if conflicts:
-        raise OrchestratorError(
-            f"Nothing was applied, because of a conflict in {some(conflicts)}. "
-            "Set your own edits aside, or use `apply --branch NAME` and merge with git."
-        )
+        mend = "Set your own edits aside, or use `apply --branch NAME` and merge with git."
+        # What looks like the user's deletion may be that of the apply that left a folder.
+        which, mend = (some(list(conflicts)), left[0]) if left else (some(conflicts), mend)
+        raise OrchestratorError(f"Nothing was applied, because of a conflict in {which}. {mend}")
     if left:
         log.warning("%s", left[0])
 
 
-def _carry_out(root: Root, journal: Journal, moves: list[Move]) -> None:
+def _carry_out(root: Root, journal: ApplyJournal, moves: list[Move]) -> None:
     try:
         transaction.carry_out(root, journal, moves)
-    except BaseException as error:
-        # Once the journal says that it is done, a fault of the disk no longer makes it a failure.
-        if journal.phase is not Phase.DONE or not isinstance(error, Exception):
-            if remark := recovery.conclude(journal, root):
-                log.warning("%s", remark.strip())
+    except Exception:
+        if journal.phase is not Phase.DONE:  # from then on, a fault of the disk is no failure
             raise
-    recovery.finish(journal, root)
+    finally:
+        recovery.finish(journal, root)
 
 
-def _held(save: Save, earlier: dict[str, Change], undone: dict[str, Change]) -> dict[str, str]:
-    """Undoing a change is a change like any other."""
-    with store.storing():
-        baseline = Baseline.stored(save.baseline) if save.baseline else Baseline()
-        backwards = {path: Change(earlier[path].new, earlier[path].old) for path in undone}
-        return screening.screen(baseline, backwards, save.content.read)
+class _Outcome:
+    """What becomes of each path, given what the user has there now."""
 
-
-def _applied_before(save: Save, folder: Path) -> dict[str, Change]:
-    """What this run, or else the nearest that it resumes, last applied to this folder."""
-    records = (Applied.read(run).folders for run in save.lineage)
-    return next((each[str(folder)] for each in records if str(folder) in each), {})
-
-
-class _Plan:
     def __init__(
-        self, root: Root, save: Save, changes: dict[str, Change], earlier: dict[str, Change]
+        self,
+        root: Root,
+        content: store.Content,
+        changes: Mapping[str, Change],
+        earlier: Mapping[str, Change],
     ) -> None:
-        self._root, self._content, self._changes = root, save.content, changes
+        self._root, self._content, self._changes = root, content, changes
         self.conflicts: dict[str, str] = {}
         self._displaced: dict[str, Move] = {}
-        self._writes: dict[str, Merged] = {}
+        self._writes: dict[str, FileVersion] = {}
         self._deleted = {names.fold(p): p for p, change in changes.items() if change.new is None}
         for path, (old, new) in sorted(changes.items()):
-            self._decide(path, [old, *([earlier[path].new] if path in earlier else [])], new)
+            try:
+                self._decide(path, old, earlier[path].new if path in earlier else old, new)
+            except MergeConflict as conflict:
+                self.conflicts[path] = str(conflict)
         for path in self._writes:
             if blocker := self._blocker(path):
                 self.conflicts[path] = f"{blocker} is in the way"
         self.paths = sorted(self._writes.keys() | self._displaced)
 
-    def _decide(self, path: str, bases: list[Entry | None], new: Entry | None) -> None:
+    def _decide(self, path: str, old: Entry | None, last: Entry | None, new: Entry | None) -> None:
+        """`last` is what an earlier apply brought, or else `old`."""
         status = self._status(path)
         if status and stat.S_ISDIR(status.st_mode):
             status = None  # `_blocker` looks inside
         if status and not (stat.S_ISREG(status.st_mode) or stat.S_ISLNK(status.st_mode)):
-            self.conflicts[path] = "it is not a regular file here"
+            raise MergeConflict("it is not a regular file here")
+        yours = status and FileVersion.at(self._root, path, status)
+        base, result = (each and FileVersion.stored(each, self._content) for each in (last, new))
+        if describe(yours) == describe(new):
             return
-        yours = status and Version.at(self._root, path, status)
-        if _equal(yours, new):
-            return
-        outcome: Merged | str | None = Merged(new.mode, None) if new else None
-        if not any(_equal(yours, base) for base in bases):
-            if same(bases[-1], new):
+        if describe(yours) not in (describe(old), describe(last)):
+            if same(last, new):
                 return  # it was applied before, and the user has worked on it since
-            outcome = merge.merge(self._version(bases[-1]), yours, self._version(new))
-        if isinstance(outcome, str):
-            self.conflicts[path] = outcome
-            return
-        if yours and yours.data is not None and outcome == Merged(yours.mode, yours.data):
-            return
-        if outcome:
-            self._writes[path] = outcome
+            if (result := merge(base, yours, result)) == yours:
+                return
+        if result:
+            self._writes[path] = result
         if yours:
-            old = transaction.describe(yours.mode, yours.oid)
-            self._displaced[path] = Move(path, old, None, status)
+            self._displaced[path] = Move(path, describe(yours), None, status)
 
     def _status(self, path: str) -> os.stat_result | None:
         """As `Root.stat`, but where case is ignored, a file renamed by case is not there yet."""
@@ -151,12 +140,6 @@ class _Plan:
             other = self._root.stat(twin)
             return None if other and os.path.samestat(status, other) else status
         return status
-
-    def _version(self, entry: Entry | None) -> Version | None:
-        if entry is None:
-            return None
-        data = self._content.read(entry) if entry.size <= merge.MAX_SIZE else None
-        return Version(entry.mode, data, entry.oid)
 
     def _blocker(self, path: str) -> str | None:
         """A file or link that stays where this path needs a folder, or in a folder it replaces."""
@@ -172,19 +155,15 @@ class _Plan:
 
     def _below(self, folder: str) -> Iterator[tuple[str, bool]]:
         """Each path, and whether it is a folder. A folder comes after what is in it."""
-        with os.scandir(self._root.folder(folder)) as listing:
-            entries = [(entry.name, entry.is_dir(follow_symlinks=False)) for entry in listing]
-        for name, is_folder in entries:
-            if is_folder:
-                yield from self._below(join(folder, name))
-            yield join(folder, name), is_folder
+        for path in [join(folder, name) for name in self._root.names(folder)]:
+            if is_folder := self._root.is_folder(path):
+                yield from self._below(path)
+            yield path, is_folder
 
     def moves(self) -> list[Move]:
         """One for each path. Folders come and go only while they are empty."""
-        arrivals: dict[str, Content | str] = {
-            path: FOLDER for path in folders_above(self._writes) if not self._root.is_folder(path)
-        }
-        arrivals |= {path: self._content_of(path) for path in self._writes}
+        needed = (path for path in folders_above(self._writes) if not self._root.is_folder(path))
+        arrivals = dict.fromkeys(needed, FOLDER) | self._writes
         moves = [move for path, move in self._displaced.items() if path not in arrivals]
         for path, new in sorted(arrivals.items()):
             if path in self._displaced:
@@ -195,14 +174,3 @@ class _Plan:
             else:
                 moves.append(Move(path, None, new))
         return moves
-
-    def _content_of(self, path: str) -> Content:
-        merged, new = self._writes[path], self._changes[path].new
-        assert new is not None
-        if merged.data is None:
-            return Content(merged.mode, new.oid, self._content.pieces(new))
-        return Content(merged.mode, object_id(b"blob", merged.data).hex(), [merged.data])
-
-
-def _equal(version: Version | None, entry: Entry | None) -> bool:
-    return (version and (version.mode, version.oid)) == (entry and (entry.mode, entry.oid))

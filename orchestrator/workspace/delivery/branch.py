@@ -5,7 +5,6 @@ Theirs gains one ref and the objects that it leads to, and only once nothing is 
 """
 
 import logging
-import os
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
@@ -15,19 +14,20 @@ from orchestrator.guard.files import names
 from orchestrator.guard.files.tree import Change, ancestors
 from orchestrator.store.saves import Save
 from orchestrator.text import one_line, some
-from orchestrator.workspace.checkout import refs
-from orchestrator.workspace.checkout.git import GitFailed, Scratch, fields
+from orchestrator.workspace.checkout.git import Git, GitFailed
 from orchestrator.workspace.checkout.git_settings import GitSettings
 from orchestrator.workspace.checkout.repository import Repository
 from orchestrator.workspace.delivery import recovery
+from orchestrator.workspace.delivery.adding import Adding
 from orchestrator.workspace.delivery.applied import Applied
-from orchestrator.workspace.delivery.journal import Journal, Phase
-from orchestrator.workspace.delivery.staging import Staging
+from orchestrator.workspace.delivery.filters import no_branch
+from orchestrator.workspace.delivery.journal import ApplyJournal, Phase
 
 log = logging.getLogger(__name__)
 
 # Or after a power cut the branch could name objects that never reached the disk.
 _DURABLY = ("-c", "core.fsync=loose-object,reference", "-c", "core.fsyncMethod=batch")
+_UNCOMMITTED = "Record uncommitted edits"
 
 
 def commit_to_branch(
@@ -51,34 +51,36 @@ def commit_to_branch(
         return []
     settings = GitSettings.of(repository)
     recovery.require_whole(folder)
-    Applied.read(save.run_folder)  # if it is damaged, say so before anything is made
-    with refs.lent(repository) as git:
+    Applied.read(save.run_folder, unverified=True)  # if it is damaged, say so before all else
+    with repository.lent() as git:
         _require_new(git, branch)
-
-        start = tip = save.head or repository.head()
-        staging = Staging(git, settings, save, changes, folder, start)
-        before, after = staging.trees(trust_filters)
-        committed = _differences(git, before, after, staging.paths)
+        adding = Adding(git, settings, save, changes, folder)
+        before, after = adding.trees(trust_filters)
+        committed = _differences(git, before, after, adding.paths)
         if unseen := changes.keys() - committed:
             log.warning("Not committed, as git ignores it or sees no change: %s.", some(unseen))
         if not committed:
             return []
-        people = f"author {settings.person('AUTHOR')}\ncommitter {settings.person('COMMITTER')}"
+
+        author = git.using(**settings.person("AUTHOR"), **settings.person("COMMITTER"))
+        parent = ["-p", adding.start] if adding.start else []
         # Uncommitted edits to these files get a commit of their own, so the last is the run's.
-        if before != staging.start_tree:
-            tip = _commit(git, before, tip, people, "Record uncommitted edits")
-        tip = _commit(git, after, tip, people, f"Apply sandbox run {save.run_folder.name}")
+        if before != adding.start_tree:
+            parent = ["-p", author.line("commit-tree", before, *parent, "-m", _UNCOMMITTED)]
+        message = f"Apply sandbox run {save.run_folder.name}"
+        tip = author.line("commit-tree", after, *parent, "-m", message)
 
         with tempfile.TemporaryFile() as pack:
-            wanted = f"{tip}\n^{start}\n" if start else f"{tip}\n"
+            wanted = f"{tip}\n^{adding.start}\n" if adding.start else f"{tip}\n"
             git.run("pack-objects", "--revs", "--stdout", stdin=wanted.encode(), stdout=pack)
             pack.seek(0)
-            git.run(*_DURABLY, "unpack-objects", stdin=pack, GIT_OBJECT_DIRECTORY=str(objects))
-        _make_branch(git, Journal(folder, save.run_folder, branch=branch, commit=tip))
+            theirs = git.using(GIT_OBJECT_DIRECTORY=str(objects))
+            theirs.run(*_DURABLY, "unpack-objects", stdin=pack)
+        _make_branch(git, ApplyJournal(folder, save.run_folder, branch=branch, commit=tip))
     return committed
 
 
-def _make_branch(git: Scratch, journal: Journal) -> None:
+def _make_branch(git: Git, journal: ApplyJournal) -> None:
     """Git makes a ref in one step. The journal is for the run's record of it."""
     ref = f"refs/heads/{journal.branch}"
     with recovery.turn(journal.folder):
@@ -92,7 +94,7 @@ def _make_branch(git: Scratch, journal: Journal) -> None:
         recovery.finish(journal, None)
 
 
-def _require_new(git: Scratch, branch: str) -> None:
+def _require_new(git: Git, branch: str) -> None:
     try:
         git.run("check-ref-format", "--branch", branch)
     except GitFailed:
@@ -101,18 +103,10 @@ def _require_new(git: Scratch, branch: str) -> None:
         raise ConfigError(f"The branch {branch!r} exists already. Choose another name.")
 
 
-def _differences(git: Scratch, before: str, after: str, paths: Mapping[str, str]) -> list[str]:
+def _differences(git: Git, before: str, after: str, paths: Mapping[str, str]) -> list[str]:
     """A file put in a folder's place would take with it what the sandbox was never given."""
-    listed = set(fields(git.run("diff-tree", "-r", "-z", "--name-only", before, after)))
+    listed = set(git.rows("diff-tree", "-r", "-z", "--name-only", before, after))
     if lost := listed.difference(paths.values()):
-        raise ConfigError(
-            f"No branch was made: it would delete {some(sorted(lost))}, which the sandbox was "
-            "not given. Resume the run and have it use another name."
-        )
+        why = f"it would delete {some(lost)}, which the sandbox was not given"
+        raise no_branch(why, "Resume the run and have it use another name.")
     return [path for path, in_git in paths.items() if in_git in listed]
-
-
-def _commit(git: Scratch, tree: str, parent: str | None, people: str, message: str) -> str:
-    parents = f"parent {parent}\n" if parent else ""
-    text = os.fsencode(f"tree {tree}\n{parents}{people}\n\n{message}\n")
-    return git.run("hash-object", "-t", "commit", "-w", "--stdin", stdin=text).decode().strip()

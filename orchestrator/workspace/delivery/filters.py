@@ -1,102 +1,60 @@
-"""Decides which of git's clean filters may run on the host, and gives them a place to run.
+"""Gives the clean filters that the guard allows a place to run.
 
 Git starts a filter among the files that it is adding. Those are the sandbox's, and a command such
 as `python -m tool` would load one. So each filter first moves to a folder that has none of them.
 """
 
 import os
-import re
 import shlex
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
 from orchestrator.errors import ConfigError
+from orchestrator.guard.files.filters import BY_HAND, TRUST, command_of, may_run
 from orchestrator.guard.files.tree import folders_above, join
-from orchestrator.text import one_line, some
-from orchestrator.workspace.checkout.git import Scratch, as_variables
+from orchestrator.text import some
+from orchestrator.workspace.checkout.git import Git, Scratch, as_variables
 from orchestrator.workspace.checkout.git_settings import GitSettings, users_variables
 from orchestrator.workspace.checkout.repository import has_link
 
-BY_HAND = "Apply the run without --branch, and commit it yourself."
-TRUST = "If you trust the repository's own git settings, add --trust-filters."
-
-_LFS_PROGRAMS_AND_PLACES = ("lfs.extension.", "lfs.storage")
-_PLAIN_PATH = re.compile(r"[\w./+,@=-]+")
 _ENTER = "ORCHESTRATOR_ENTER_FILTER"
 
 
+def no_branch(why: str, mend: str = BY_HAND) -> ConfigError:
+    return ConfigError(f"No branch was made: {why}. {mend}")
+
+
 @contextmanager
-def prepared(
-    filtered: Mapping[str, str], settings: GitSettings, trusted: bool
-) -> Iterator[tuple[dict[str, str], dict[str, str]]]:
-    """The settings and the variables with which git runs these paths' filters, and no other."""
+def filtering(
+    git: Git, filtered: Mapping[str, str], settings: GitSettings, trusted: bool
+) -> Iterator[Git]:
+    """Git that runs these paths' filters, and no other."""
+    own = {key: value for key, value in settings.values.items() if settings.users.get(key) != value}
+    if not (verdict := may_run(filtered, settings.values, {} if trusted else own)).allowed:
+        raise no_branch(verdict.reason, verdict.mend)
     drivers = {}
-    for path, name in filtered.items():
-        why = _unusable(name, path, settings)
-        if not (why or trusted) and _own([name], settings):
-            # The flag covers them all, so none may be left out or cut short.
-            own = _own(set(filtered.values()), settings)
-            shown = {key: value for key, value in own.items() if not key.endswith(".smudge")}
-            listed = ", ".join(f"{key} ({value})" for key, value in (shown or own).items())
-            why = f"this repository's own settings define: {one_line(listed)}. {TRUST}"
-        if why:
-            raise ConfigError(
-                f"No branch was made: {one_line(path)} needs the git filter {name!r}, which {why}"
-            )
-        kind, command = _command(name, settings)
+    for name in dict.fromkeys(filtered.values()):
+        kind, command = command_of(name, settings.values)
         if command:
             drivers[f"filter.{name}.{kind}"] = f'eval "${_ENTER}" || exit\n{command}'
             drivers[f"filter.{name}.required"] = "true"  # or a failure stores the file as it is
     if not drivers:
-        yield {}, {}
+        yield git
         return
-    repository = settings.repository
     with Scratch("bare = false\n") as stand_in:
         folder = stand_in.folder / "files"
         if trusted:
-            _mirror(repository.top, folder, filtered)
-            variables = {"GIT_DIR": str(repository.own)}
+            _mirror(settings.repository.top, folder, filtered)
+            variables = {"GIT_DIR": str(settings.repository.own)}
         else:  # the filter may run git, which must not obey the repository's settings either
             folder.mkdir()
             variables = {"GIT_DIR": str(stand_in.folder), **as_variables(_lent(filtered, settings))}
         before = {"hooks", "lfs", *os.listdir(stand_in.folder)}  # Git LFS makes those two
-        yield drivers, {_ENTER: _entering(folder, variables)}
+        entering = {_ENTER: _entering(folder, variables)}
+        yield git.using(**entering, **as_variables(settings.storage() | drivers))
         if kept := set(os.listdir(stand_in.folder)) - before:
-            raise ConfigError(
-                f"No branch was made: a git filter keeps data in .git, at {some(kept)}. {TRUST}"
-            )
-
-
-def _command(name: str, settings: GitSettings) -> tuple[str, str]:
-    kind = "process" if f"filter.{name}.process" in settings.values else "clean"
-    return kind, settings.values.get(f"filter.{name}.{kind}", "")
-
-
-def _unusable(name: str, path: str, settings: GitSettings) -> str | None:
-    """Why this file cannot go through this filter, even a trusted one."""
-    kind, command = _command(name, settings)
-    keys = [key for key in settings.values if key.startswith(f"filter.{name}.")]
-    if not command and keys != [f"filter.{name}.smudge"]:
-        return f"is not set up here, so it would be stored unfiltered. {BY_HAND}"
-    # Git quotes the name that it puts for %f, and quotes in the command can undo that.
-    # After a single quote, even a space can start another argument.
-    word = path if "'" in command else path.replace(" ", "")
-    open_to_shell = re.search("[\"'`]", command) and not _PLAIN_PATH.fullmatch(word)
-    if kind == "clean" and "%f" in command and (path.startswith("-") or open_to_shell):
-        return "could take that name for an option or a command. Have the file renamed."
-    return None
-
-
-def _own(names: Collection[str], settings: GitSettings) -> dict[str, str]:
-    """What the repository sets for these filters, where the user has not set the same."""
-    lfs = _LFS_PROGRAMS_AND_PLACES if "lfs" in names else ()
-    keys = (*(f"filter.{name}." for name in names), *lfs)
-    return {
-        key: value
-        for key, value in settings.values.items()
-        if key.startswith(keys) and settings.users.get(key) != value
-    }
+            raise no_branch(f"a git filter keeps data in .git, at {some(kept)}", TRUST)
 
 
 def _lent(filtered: Mapping[str, str], settings: GitSettings) -> dict[str, str]:
@@ -104,7 +62,7 @@ def _lent(filtered: Mapping[str, str], settings: GitSettings) -> dict[str, str]:
     lent = {k: v for k, v in settings.users.items() if k.startswith(("filter.", "lfs."))}
     storage = settings.repository.common / lent.get("lfs.storage", "lfs")
     if "lfs" in filtered.values() and "lfs.storage" not in lent and has_link(storage):
-        raise ConfigError(f"No branch was made: there are links in .git/lfs. {TRUST}")
+        raise no_branch("there are links in .git/lfs", TRUST)
     return lent | {"lfs.storage": str(storage)}
 
 

@@ -1,7 +1,7 @@
 """What an apply is about to do, kept in the state folder until it is wholly done or undone.
 
 Recovery believes this and nothing in the workspace. A journal is `applying/ID.PHASE`, so the phase
-changes by a rename, which works on a full disk. Only the holder of the lock has a live journal.
+changes by a rename, which works on a full disk. Only whoever has the lock has a live journal.
 """
 
 import fcntl
@@ -35,25 +35,25 @@ class Phase(StrEnum):
     UNDONE = "undone"  # the tree is old again; what remains is to tidy up
 
 
-class Step(NamedTuple):
-    """What one path holds before and after, as `transaction` describes it. None is nothing."""
+class ApplyStep(NamedTuple):
+    """What one path has before and after, as `transaction` describes it. None is nothing."""
 
     path: str
     old: str | None
     new: str | None
 
 
-class Unreadable(SandboxError):
+class UnreadableJournal(SandboxError):
     """There is no telling which folder is half applied."""
 
 
 @dataclass
-class Journal:
+class ApplyJournal:
     folder: Path
     run_folder: Path
     inode: int = 0
     """The folder's, by which it is known after a move."""
-    steps: list[Step] = field(default_factory=list)
+    steps: list[ApplyStep] = field(default_factory=list)
     changes: dict[str, Change] = field(default_factory=dict)
     """What the run is to record as applied to the folder."""
     branch: str = ""
@@ -102,21 +102,21 @@ class Journal:
             with store.storing():
                 record = json.loads(file.read_bytes())
             if record["version"] != VERSION:
-                raise Unreadable(
+                raise UnreadableJournal(
                     f"{file} was written by a newer version. Upgrade sandbox-orchestrator."
                 )
             return cls(
                 Path(record["folder"]),
                 home().resolve() / record["run_folder"],
                 record["inode"],
-                [Step(*row) for row in record["steps"]],
+                [ApplyStep(*row) for row in record["steps"]],
                 changes_from(record["changes"]),
                 record["branch"],
                 record["commit"],
                 file.stem,
             )
         except (ValueError, LookupError, TypeError, AttributeError):
-            raise Unreadable(
+            raise UnreadableJournal(
                 f"An interrupted apply cannot be undone, because {file} is damaged. Delete that "
                 "file, then finish the apply by running it again. The files that it replaced are "
                 f"in {STAGING_PREFIX}{file.stem} in its folder."
@@ -124,7 +124,7 @@ class Journal:
 
 
 def pending() -> list[Path]:
-    """With the lock held, these are the journals of applies that were interrupted."""
+    """To whoever has the lock, these are the journals of applies that were interrupted."""
     return sorted(file for file in _folder().glob("*") if file.suffix[1:] in list(Phase))
 
 
@@ -137,14 +137,14 @@ def lock(*, wait: bool) -> Iterator[bool]:
         with store.storing():
             try:
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                held = True
+                ours = True
             except BlockingIOError:
-                if held := wait:
+                if ours := wait:
                     log.info("Waiting for another apply to end.")
                     fcntl.flock(file, fcntl.LOCK_EX)
-            for draft in _folder().glob("*.draft") if held else ():
+            for draft in _folder().glob("*.draft") if ours else ():
                 draft.unlink()
-        yield held
+        yield ours
 
 
 def _folder() -> Path:

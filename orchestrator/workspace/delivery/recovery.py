@@ -13,11 +13,11 @@ from pathlib import Path
 
 from orchestrator.errors import OrchestratorError, SandboxError
 from orchestrator.text import one_line, some
-from orchestrator.workspace.checkout import refs
+from orchestrator.workspace.checkout.repository import Repository
 from orchestrator.workspace.delivery import journal as journals
 from orchestrator.workspace.delivery import transaction
 from orchestrator.workspace.delivery.applied import Applied
-from orchestrator.workspace.delivery.journal import Journal, Phase
+from orchestrator.workspace.delivery.journal import ApplyJournal, Phase
 from orchestrator.workspace.nofollow import Root
 
 log = logging.getLogger(__name__)
@@ -26,10 +26,10 @@ log = logging.getLogger(__name__)
 def recover() -> None:
     """For a command that needs no folder: it waits for nobody, and goes on if this fails."""
     try:
-        with journals.lock(wait=False) as held:
-            if held:
+        with journals.lock(wait=False) as ours:
+            if ours:
                 _recover_all(None)
-    except journals.Unreadable:
+    except journals.UnreadableJournal:
         raise
     except SandboxError as error:
         log.warning("An interrupted apply cannot be dealt with yet. %s", error)
@@ -59,15 +59,19 @@ def left_behind(staging: str) -> str:
     )
 
 
-def finish(journal: Journal, root: Root | None) -> None:
-    """After a success, which a failure here must not hide."""
+def finish(journal: ApplyJournal, root: Root | None) -> None:
+    """End an apply of this process. If it has succeeded, a failure here must not hide that."""
+    done = journal.phase is Phase.DONE
     try:
-        conclude(journal, root)
+        if remark := _conclude(journal, root):
+            log.warning("%s", remark.strip())
     except SandboxError as error:
+        if not done:
+            raise
         log.warning("The changes were applied, but the run does not record it yet. %s", error)
 
 
-def conclude(journal: Journal, root: Root | None) -> str:
+def _conclude(journal: ApplyJournal, root: Root | None) -> str:
     """End this apply, and its journal. Returns a remark on what stays behind, if anything does."""
     remark = ""
     if root:
@@ -83,18 +87,22 @@ def conclude(journal: Journal, root: Root | None) -> str:
     return remark
 
 
-def record(journal: Journal) -> None:
-    """Note an apply that is done. It has finished any earlier one that could not be undone."""
-    Applied.note(journal)
-    for file in () if journal.branch else journals.pending():
-        earlier = Journal.read(file) if file.suffix[1:] == Phase.LOST else None
-        same_run = earlier and earlier.run_folder.name == journal.run_folder.name
-        if earlier and same_run and earlier.folder == journal.folder:
+def record(journal: ApplyJournal) -> None:
+    """Note an apply that is done, unless its run has been removed. Safe to repeat."""
+    if (journal.run_folder / "workspace").is_dir():
+        before = Applied.read(journal.run_folder, unverified=True)
+        folders = {} if journal.branch else {str(journal.folder): journal.changes}
+        branches = dict.fromkeys(filter(None, [*before.branches, journal.branch]))
+        Applied(before.folders | folders, list(branches)).write(journal.run_folder)
+    # It has finished any earlier apply that could not be undone.
+    lost = [file for file in journals.pending() if file.suffix[1:] == Phase.LOST]
+    for earlier in () if journal.branch else map(ApplyJournal.read, lost):
+        if (earlier.run_folder.name, earlier.folder) == (journal.run_folder.name, journal.folder):
             earlier.remove()
 
 
 @contextmanager
-def _mending(journal: Journal) -> Iterator[None]:
+def _mending(journal: ApplyJournal) -> Iterator[None]:
     try:
         yield
     except OSError as error:
@@ -106,7 +114,7 @@ def _mending(journal: Journal) -> Iterator[None]:
 
 def _recover_all(needed: Path | None) -> None:
     for file in journals.pending():
-        journal = Journal.read(file)
+        journal = ApplyJournal.read(file)
         folder = journal.folder = _find(journal, needed)
         try:
             _recover(journal)
@@ -116,7 +124,7 @@ def _recover_all(needed: Path | None) -> None:
             log.warning("%s", error)
 
 
-def _find(journal: Journal, needed: Path | None) -> Path:
+def _find(journal: ApplyJournal, needed: Path | None) -> Path:
     """A folder that has moved is known by its inode, once the user names it or works in it."""
     with suppress(OSError):
         near = needed or Path.cwd()
@@ -126,17 +134,18 @@ def _find(journal: Journal, needed: Path | None) -> Path:
     return journal.folder
 
 
-def _recover(journal: Journal) -> None:
+def _recover(journal: ApplyJournal) -> None:
     folder, target = journal.folder, f"the branch {journal.branch} in " if journal.branch else ""
     what = f"interrupted apply of run {journal.run_folder.name} to {target}{one_line(str(folder))}"
-    if journal.branch and refs.leads_to(folder, journal.branch, journal.commit):
+    repository = Repository.around(folder) if journal.branch else None
+    if repository and repository.has_on_branch(journal.commit, journal.branch):
         journal.advance(Phase.DONE)
     with ExitStack() as stack, _mending(journal):
         root = stack.enter_context(Root(folder)) if folder.is_dir() else None
         phase, staged = journal.phase, root and root.is_folder(journal.staging)
         if staged or phase not in (Phase.MOVING, Phase.LOST):
             verb = "Finished" if phase is Phase.DONE else "Undid"
-            log.warning("%s the %s.%s", verb, what, conclude(journal, root))
+            log.warning("%s the %s.%s", verb, what, _conclude(journal, root))
         elif phase is Phase.MOVING:
             log.warning(
                 "Cannot undo the %s, as %s is not there. If the folder has moved, the next run "

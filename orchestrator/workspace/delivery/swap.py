@@ -2,7 +2,7 @@
 
 Linux does it in one step. POSIX alone, which is what macOS and NFS get, can do it for files and
 links, by way of a hard link. For a folder, or where a hard link is refused, it takes two renames.
-Between those the name is empty, and what it held is under the spare name.
+Between those the name is empty, and what it had is under the spare name.
 """
 
 import ctypes
@@ -12,7 +12,7 @@ import os
 from orchestrator.workspace.nofollow import Root
 
 _NOREPLACE, _EXCHANGE = 1, 2
-_renameat2 = getattr(ctypes.CDLL(None, use_errno=True), "renameat2", None)
+renameat2 = getattr(ctypes.CDLL(None, use_errno=True), "renameat2", None)
 
 _Place = tuple[int, str]
 
@@ -27,20 +27,20 @@ def swap(staging: Root, slot: str, root: Root, path: str) -> None:
     if not staging.stat(slot):
         _take(theirs, ours, root.is_folder(path))
     elif not root.stat(path):
-        if not _linux_rename(ours, theirs, _NOREPLACE):
+        if not linux_rename(ours, theirs, _NOREPLACE):
             _rename(ours, theirs)
-    elif not _linux_rename(ours, theirs, _EXCHANGE):
+    elif not linux_rename(ours, theirs, _EXCHANGE):
         if staging.is_folder(slot) or root.is_folder(path) or not _link(theirs, aside):
             _take(theirs, aside, root.is_folder(path))
         _rename(ours, theirs)
         _rename(aside, ours)
 
 
-def _linux_rename(source: _Place, target: _Place, flag: int) -> bool:
+def linux_rename(source: _Place, target: _Place, flag: int) -> bool:
     """False if this system or file system cannot."""
-    if _renameat2 is None:
+    if renameat2 is None:
         return False
-    if _renameat2(source[0], os.fsencode(source[1]), target[0], os.fsencode(target[1]), flag) == 0:
+    if renameat2(source[0], os.fsencode(source[1]), target[0], os.fsencode(target[1]), flag) == 0:
         return True
     if (code := ctypes.get_errno()) in (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EXDEV):
         return False

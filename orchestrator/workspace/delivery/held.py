@@ -1,0 +1,29 @@
+"""Gives the screening guard its facts, and keeps back every change that it asks about."""
+
+import os
+
+from orchestrator.guard.files import links, screening
+from orchestrator.guard.files.tree import LINK, Change, Tree
+from orchestrator.store.baseline import Baseline
+from orchestrator.store.store import Content
+
+
+def held_back(baseline: Baseline, changes: dict[str, Change], content: Content) -> dict[str, str]:
+    """Each path with the reason, as a save records them."""
+    if not changes:
+        return {}
+
+    def targets(tree: Tree) -> dict[str, str]:
+        return {path: os.fsdecode(content.read(entry)) for path, entry in tree.items()}
+
+    went_in = screening.WentIn(
+        spellings=baseline.spellings,
+        parents=baseline.parents,
+        folders=baseline.folders,
+        unseen=[*baseline.withheld, *baseline.ignored],
+        links=targets(baseline.links),
+        pointers=baseline.pointers,
+    )
+    made = {path: new for path, (_, new) in changes.items() if new and new.mode == LINK}
+    held = screening.screen(went_in, changes, targets(made) if len(made) <= links.MAX_LINKS else {})
+    return {path: verdict.reason for path, verdict in held.items()}
