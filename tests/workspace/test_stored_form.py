@@ -8,7 +8,7 @@ from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 from orchestrator.errors import ConfigError
-from orchestrator.guard.files.names import Speller
+from orchestrator.workspace.delivery.adding import Speller
 from tests.workspace.checkouts import ROT13, become_user, my_git, repository, subjects
 from tests.workspace.trees import Link, Program, changed, read, write
 

@@ -22,7 +22,7 @@ def acceptable(found: Tree) -> Tree:
     return {
         path: entry
         for path, entry in sorted(found.items())
-        if entry.mode != LINK and not screening.by_name(path) and not _marks_repository(path)
+        if entry.mode != LINK and screening.by_name(path).allowed and not _marks_repository(path)
     }
 
 

@@ -14,12 +14,12 @@ from pathlib import Path
 from typing import TypeVar
 
 from orchestrator.config.workspace import WorkspaceSettings
-from orchestrator.guard.files.screening import screen
 from orchestrator.store import store
 from orchestrator.store.saves import Checkpoint, Save, packs_of
 from orchestrator.text import some
 from orchestrator.wire.guest import Guest
 from orchestrator.workspace.changes import Changes
+from orchestrator.workspace.delivery.held import held_back
 from orchestrator.workspace.inbound.source import Source
 from orchestrator.workspace.outbound import artifacts
 from orchestrator.workspace.outbound.looking import Looker
@@ -116,7 +116,7 @@ class Keeper:
     def _describe(self, picture: Picture) -> Save:
         save, changes = self.save, picture.changes
         if changes != save.changes:
-            held = screen(self._source.baseline, changes, save.content.read)
+            held = held_back(self._source.baseline, changes, save.content)
             save = replace(save, changes=changes, held=held)
         left_out = itertools.islice((picture.no_room | picture.unread).items(), _MAX_LEFT_OUT)
         kept = dict(artifacts.acceptable(picture.artifacts))

@@ -126,7 +126,7 @@ class Looker:
         return stored > 2 * self._picture.size + _SPARE_BYTES
 
     def _prune(self, needed: set[str]) -> None:
-        needed = needed | Applied.read(self._run_folder).packs
+        needed = needed | Applied.read(self._run_folder, unverified=True).packs
         store.prune(packs_of(self._run_folder), needed)
         self._stored = {pack: size for pack, size in self._stored.items() if pack in needed}
 
