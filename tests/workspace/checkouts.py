@@ -1,8 +1,11 @@
 """A user with git settings of their own, and checkouts whose files differ from what is stored."""
 
 import codecs
+import json
 import os
+import re
 import subprocess
+from pathlib import Path
 
 from tests.workspace.trees import write
 
@@ -33,11 +36,15 @@ def my_git(folder, *arguments, check=True, input=None):
 
 def repository(top, files, settings=(), scope="--local"):
     """These files committed, then checked out afresh."""
-    my_git(write(top, {}), "init", "-q", "-b", "main")
-    for key, value in dict(settings).items():
-        my_git(top, "config", scope, key, value)
+    my_git(write(top, {}), "init", "-q", "-b", "main", "--template=")
+    config = {"--local": top / ".git/config", "--global": Path.home() / ".gitconfig"}
+    with open(config.get(scope) or os.environ["GIT_CONFIG_SYSTEM"], "a") as file:
+        for key, value in dict(settings).items():
+            section, _, name = key.rpartition(".")
+            heading = re.sub(r"\.(.*)", r' "\1"', section)
+            file.write(f"[{heading}]\n{name} = {json.dumps(str(value), ensure_ascii=False)}\n")
     my_git(write(top, files), "add", ".")
-    my_git(top, "commit", "-qm", "First")
+    my_git(top, "-c", "maintenance.auto=false", "commit", "-qm", "First")
     my_git(write(top, {name: None for name in files if not name.startswith(".")}), "checkout", ".")
     return top
 

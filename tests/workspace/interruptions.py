@@ -1,5 +1,6 @@
 """Stops the real code just before any one of its calls that change the disk."""
 
+import gc
 import itertools
 import os
 import signal
@@ -48,6 +49,7 @@ def killed(action, when, sign=signal.SIGKILL):
     """Run `action` in a process that gets the signal. False if it ended before that step."""
     if (child := os.fork()) == 0:
         try:
+            gc.disable()  # or it would copy every page of the parent's
             for each in (signal.SIGTERM, signal.SIGHUP):
                 signal.signal(each, signal.SIG_DFL)
             with watched(lambda *step: when(*step) and os.kill(os.getpid(), sign)):

@@ -9,10 +9,10 @@ from orchestrator.errors import ConfigError, OrchestratorError
 from orchestrator.store import store
 from orchestrator.workspace.delivery import recovery, transaction
 from orchestrator.workspace.inbound.source import Source
+from tests.workspace.saved import edited
 from tests.workspace.trees import (
     Link,
     Program,
-    changed,
     checkout,
     configured,
     git,
@@ -21,12 +21,14 @@ from tests.workspace.trees import (
     write,
 )
 
+pytestmark = pytest.mark.usefixtures("no_fsync")
+
 TEXT = "".join(f"{number}\n" for number in range(1, 10))
 
 
-async def test_edits_to_other_lines_and_to_the_mode_are_merged(tmp_path):
+def test_edits_to_other_lines_and_to_the_mode_are_merged(tmp_path):
     write(tmp_path, {"a": TEXT, "b": b"\0old"})
-    changes = await changed(tmp_path, {"a": TEXT.replace("1", "one"), "b": b"\0new"})
+    changes = edited(tmp_path, {"a": TEXT.replace("1", "one"), "b": b"\0new"})
     write(tmp_path, {"a": TEXT.replace("9", "nine"), "b": Program(b"\0old")})
     (tmp_path / "a").chmod(0o600)
     assert not changes.applied
@@ -51,8 +53,8 @@ async def test_edits_to_other_lines_and_to_the_mode_are_merged(tmp_path):
         ({"new": ""}, {"new/x": ""}, "new/x is in the way"),
     ],
 )
-async def test_a_conflict_is_named_and_nothing_changes(tmp_path, theirs, yours, why):
-    changes = await changed(write(tmp_path, {"a": "base\n", "ok": "1"}), {**theirs, "ok": "2"})
+def test_a_conflict_is_named_and_nothing_changes(tmp_path, theirs, yours, why):
+    changes = edited(write(tmp_path, {"a": "base\n", "ok": "1"}), {**theirs, "ok": "2"})
     before = read(write(tmp_path, yours))
     with pytest.raises(OrchestratorError, match=why):
         changes.apply()
@@ -60,9 +62,9 @@ async def test_a_conflict_is_named_and_nothing_changes(tmp_path, theirs, yours, 
     assert not changes.applied
 
 
-async def test_nothing_is_written_through_a_link(tmp_path):
+def test_nothing_is_written_through_a_link(tmp_path):
     top, outside = write(tmp_path / "top", {"a": "1"}), write(tmp_path / "outside", {})
-    changes = await changed(top, {"a": "2", "folder/new": ""})
+    changes = edited(top, {"a": "2", "folder/new": ""})
     os.link(top / "a", outside / "a")
     with pytest.raises(OrchestratorError, match="folder is in the way"):
         changes.apply(to=write(top, {"folder": Link(str(outside))}))
@@ -73,11 +75,9 @@ async def test_nothing_is_written_through_a_link(tmp_path):
 
 @pytest.mark.parametrize("moment", ["carry_out", "swap"])
 @pytest.mark.parametrize("interference", ["link", "edit", "file in a folder that goes"])
-async def test_a_change_made_while_applying_is_respected(
-    tmp_path, monkeypatch, interference, moment
-):
+def test_a_change_made_while_applying_is_respected(tmp_path, monkeypatch, interference, moment):
     top, outside = write(tmp_path / "top", {"a": "1", "b/x": ""}), write(tmp_path / "outside", {})
-    changes = await changed(top, {"a": "2", "b/x": None, "b": "", "folder/new": ""})
+    changes = edited(top, {"a": "2", "b/x": None, "b": "", "folder/new": ""})
     path, edits = {
         "link": ("folder", {"folder": Link(str(outside))}),
         "edit": ("a", {"a": b"edited"}),
@@ -109,9 +109,9 @@ async def test_apply_then_resume_then_apply_again(tmp_path):
     assert read(tmp_path) == {"a": merged, "b": b"old", "c": b"2", "d": b"mine"}
 
 
-async def test_a_branch_gets_the_changes_and_runs_nothing(tmp_path):
+def test_a_branch_gets_the_changes_and_runs_nothing(tmp_path):
     top, marker = checkout(tmp_path / "top", {"a": "1", "b": "1", "c/d": ""}), tmp_path / "ran"
-    changes = await changed(top, {"a": Program(b"2"), "b": None, "b/x": "", ".envrc": ""})
+    changes = edited(top, {"a": Program(b"2"), "b": None, "b/x": "", ".envrc": ""})
     program = Program(f"#!/bin/sh\ntouch {marker}\n".encode())
     hooks = ["reference-transaction", "post-index-change", "pre-commit", "post-commit"]
     write(top, {f".git/hooks/{hook}": program for hook in hooks})
@@ -133,11 +133,11 @@ async def test_a_branch_gets_the_changes_and_runs_nothing(tmp_path):
     assert marker.exists()
 
 
-async def test_a_branch_keeps_uncommitted_edits_apart_and_later_commits_out(tmp_path):
+def test_a_branch_keeps_uncommitted_edits_apart_and_later_commits_out(tmp_path):
     top = checkout(tmp_path / "top", {"app/a": "1\n", "app/b": "1\n", "other": ""})
     git(top, "worktree", "add", "-q", "-b", "work", tmp_path / "linked")
     app = write(tmp_path / "linked/app", {"a": "dirty\n", "b": "dirty\n"})
-    changes = await changed(app, {"a": "fixed\n"})
+    changes = edited(app, {"a": "fixed\n"})
     git(app, "commit", "-qam", "Later")
     git(top, "pack-refs", "--all")
     changes.apply(branch="fix")
@@ -146,20 +146,20 @@ async def test_a_branch_keeps_uncommitted_edits_apart_and_later_commits_out(tmp_
     assert git(top, "diff", "--name-only", "main", "fix") == "app/a\n"
 
 
-async def test_a_branch_in_a_repository_with_no_commit(tmp_path):
+def test_a_branch_in_a_repository_with_no_commit(tmp_path):
     git(tmp_path, "init", "-q")
-    (await changed(tmp_path, {"a": "1"})).apply(branch="first")
+    edited(tmp_path, {"a": "1"}).apply(branch="first")
     assert git(tmp_path, "show", "first:a") == "1"
 
 
-async def test_a_branch_for_files_that_came_from_no_commit_starts_at_head(tmp_path):
-    changes = await changed(None, {"new": ""})
+def test_a_branch_for_files_that_came_from_no_commit_starts_at_head(tmp_path):
+    changes = edited(None, {"new": ""})
     changes.apply(to=checkout(tmp_path, {"a": "1"}), branch="fix")
     assert git(tmp_path, "diff", "--name-status", "main", "fix") == "A\tnew\n"
 
 
-async def test_what_a_branch_refuses(tmp_path):
-    changes = await changed(write(tmp_path, {"a": "1"}), {"a": "2"})
+def test_what_a_branch_refuses(tmp_path):
+    changes = edited(write(tmp_path, {"a": "1"}), {"a": "2"})
     with pytest.raises(ConfigError, match="not in a git repository"):
         changes.apply(branch="fix")
     checkout(tmp_path, {})
@@ -168,21 +168,21 @@ async def test_what_a_branch_refuses(tmp_path):
             changes.apply(branch=name)
     checkout(tmp_path / "inner", {"b": "1"})
     with pytest.raises(ConfigError, match="submodule"):
-        (await changed(tmp_path, {"inner/b": "2"})).apply(branch="fix")
+        edited(tmp_path, {"inner/b": "2"}).apply(branch="fix")
     assert git(tmp_path, "branch") == "* main\n"
 
 
-async def test_a_branch_never_deletes_a_file_that_the_sandbox_was_not_given(tmp_path):
+def test_a_branch_never_deletes_a_file_that_the_sandbox_was_not_given(tmp_path):
     checkout(tmp_path, {"conf/.env": "TOKEN=1", "conf/a": "", "docs/a": ""})
     with pytest.raises(ConfigError, match=r"would delete conf/\.env"):
-        (await changed(tmp_path, {"conf/a": None, "conf": "file"})).apply(branch="fix")
-    (await changed(tmp_path, {"docs/a": None, "docs": "file"})).apply(branch="fix")
+        edited(tmp_path, {"conf/a": None, "conf": "file"}).apply(branch="fix")
+    edited(tmp_path, {"docs/a": None, "docs": "file"}).apply(branch="fix")
     assert git(tmp_path, "diff", "--name-only", "main", "fix") == "docs\ndocs/a\n"
 
 
 @pytest.mark.parametrize("step", ["shutil.rmtree", "orchestrator.store.versioned.write"])
-async def test_a_fault_after_the_files_are_in_place_is_a_warning(tmp_path, caplog, step):
-    changes = await changed(write(tmp_path, {"a": "1"}), {"a": "2"})
+def test_a_fault_after_the_files_are_in_place_is_a_warning(tmp_path, caplog, step):
+    changes = edited(write(tmp_path, {"a": "1"}), {"a": "2"})
 
     def fail(*_, **__):
         with store.storing() if "versioned" in step else nullcontext():

@@ -8,9 +8,10 @@ import pytest
 
 from orchestrator.errors import ConfigError
 from tests.workspace.checkouts import ROT13, every_object, my_git, repository, rot13, subjects
-from tests.workspace.trees import Link, Program, changed, opened, read, write
+from tests.workspace.saved import edited
+from tests.workspace.trees import Link, Program, opened, read, write
 
-pytestmark = pytest.mark.usefixtures("home")
+pytestmark = pytest.mark.usefixtures("home", "no_fsync")
 
 RULES = "vault/* filter=crypt\n"
 FILES = {".gitattributes": RULES, "vault/key": "first secret\n", "plain": "1\n"}
@@ -33,20 +34,20 @@ def committed(top, changes, **options):
 
 
 @pytest.mark.parametrize("scope", ["--global", "--system"])
-async def test_a_filter_of_the_users_own_runs(tmp_path, scope):
+def test_a_filter_of_the_users_own_runs(tmp_path, scope):
     top = repository(tmp_path, FILES, CRYPT, scope)
-    committed(top, await changed(top, {**EDIT, "vault/new": "a new secret\n"}))
+    committed(top, edited(top, {**EDIT, "vault/new": "a new secret\n"}))
     assert len(subjects(top)) == 1
 
 
-async def test_uncommitted_edits_are_filtered_too_in_a_subfolder(tmp_path):
+def test_uncommitted_edits_are_filtered_too_in_a_subfolder(tmp_path):
     top = write(repository(tmp_path, FILES, CRYPT, "--global"), {"vault/key": "draft secret\n"})
-    committed(top, await changed(top / "vault", {"key": EDIT["vault/key"]}))
+    committed(top, edited(top / "vault", {"key": EDIT["vault/key"]}))
     assert my_git(top, "cat-file", "blob", "fix~:vault/key") == rot13("draft secret\n")
 
 
 @pytest.mark.parametrize("place", ["local", "include", "worktree", "override", "global include"])
-async def test_a_filter_from_the_repository_needs_the_flag(tmp_path, place):
+def test_a_filter_from_the_repository_needs_the_flag(tmp_path, place):
     top, marker = repository(tmp_path / "top", FILES, CRYPT, "--global"), tmp_path / "ran"
     if place != "override":
         my_git(top, "config", "--global", "--remove-section", "filter.crypt")
@@ -64,27 +65,27 @@ async def test_a_filter_from_the_repository_needs_the_flag(tmp_path, place):
         )
         where = ["--file", "more"]
     my_git(top, "config", *where, "filter.crypt.clean", f"touch {marker}; {ROT13}")
-    changes = await changed(top, EDIT)
+    changes = edited(top, EDIT)
     refused(top, changes, "vault/key needs the git filter 'crypt'.*touch .*--trust-filters")
     assert not marker.exists()
     committed(top, changes, trust_filters=True)
     assert marker.exists()
 
 
-async def test_the_refusal_shows_every_command_that_the_flag_would_run(tmp_path):
+def test_the_refusal_shows_every_command_that_the_flag_would_run(tmp_path):
     padding = {f"filter.other.a{number}": "" for number in range(20)}
     files = FILES | {".gitattributes": f"{RULES}zebra filter=other\n"}
     top = repository(tmp_path, files, CRYPT | padding | {"filter.other.clean": "tac"})
     for edits in (EDIT | {"zebra": ""}, {"zebra": ""}):
-        refused(top, await changed(top, edits), r"filter.other.clean \(tac\).*--trust-filters")
+        refused(top, edited(top, edits), r"filter.other.clean \(tac\).*--trust-filters")
 
 
-async def test_no_flag_is_needed_for_other_files_or_for_a_copy_of_the_users_filter(tmp_path):
+def test_no_flag_is_needed_for_other_files_or_for_a_copy_of_the_users_filter(tmp_path):
     top = repository(tmp_path, FILES, CRYPT)
-    assert (await changed(top, {"plain": "2\n"})).apply(branch="other") == ["plain"]
+    assert edited(top, {"plain": "2\n"}).apply(branch="other") == ["plain"]
     for key, value in CRYPT.items():
         my_git(top, "config", "--global", key, value)
-    committed(top, await changed(top, EDIT))
+    committed(top, edited(top, EDIT))
 
 
 @pytest.mark.parametrize(
@@ -98,10 +99,10 @@ async def test_no_flag_is_needed_for_other_files_or_for_a_copy_of_the_users_filt
         (["filter.crypt.clean", ""], "not set up here"),
     ],
 )
-async def test_a_missing_or_failing_filter_never_leaves_clear_text(tmp_path, setting, why):
+def test_a_missing_or_failing_filter_never_leaves_clear_text(tmp_path, setting, why):
     top = repository(tmp_path, FILES, CRYPT)
     my_git(top, "config", *setting)
-    refused(top, await changed(top, EDIT), why, trust_filters=True)
+    refused(top, edited(top, EDIT), why, trust_filters=True)
 
 
 OFF = {
@@ -114,29 +115,29 @@ OFF = {
 
 
 @pytest.mark.parametrize("how", OFF)
-async def test_the_sandbox_cannot_switch_a_filter_off(tmp_path, how):
+def test_the_sandbox_cannot_switch_a_filter_off(tmp_path, how):
     top = repository(tmp_path, FILES, CRYPT, "--global")
-    changes = await changed(top, EDIT | OFF[how])
+    changes = edited(top, EDIT | OFF[how])
     refused(top, changes, "filter for .*vault/key.* the run's own", include_held=True)
     committed(top, changes)
 
 
-async def test_nor_by_rules_that_have_since_been_applied_to_the_folder(tmp_path):
+def test_nor_by_rules_that_have_since_been_applied_to_the_folder(tmp_path):
     top = repository(tmp_path, {"vault/key": "first secret\n"}, CRYPT, "--global")
-    changes = await changed(write(top, {".gitattributes": RULES}), EDIT | OFF["emptied"])
+    changes = edited(write(top, {".gitattributes": RULES}), EDIT | OFF["emptied"])
     changes.apply(include_held=True)
     refused(top, changes, "filter for vault/key has changed since the run began")
 
 
-async def test_nor_by_rules_that_an_earlier_run_left(tmp_path):
+def test_nor_by_rules_that_an_earlier_run_left(tmp_path):
     top = write(repository(tmp_path, FILES, CRYPT, "--global"), OFF["emptied"])
-    refused(top, await changed(top, EDIT), "not the one in the commit")
+    refused(top, edited(top, EDIT), "not the one in the commit")
 
 
-async def test_the_sandbox_cannot_switch_a_filter_on(tmp_path):
+def test_the_sandbox_cannot_switch_a_filter_on(tmp_path):
     top, marker = repository(tmp_path / "top", FILES, CRYPT, "--global"), tmp_path / "ran"
     my_git(top, "config", "--global", "filter.other.clean", f"touch {marker}; cat")
-    changes = await changed(top, {".gitattributes": f"{RULES}plain filter=other\n", "plain": "2\n"})
+    changes = edited(top, {".gitattributes": f"{RULES}plain filter=other\n", "plain": "2\n"})
     refused(top, changes, "filter for plain", include_held=True, trust_filters=True)
     changes.apply(branch="fix")
     assert not marker.exists()
@@ -146,7 +147,7 @@ async def test_the_sandbox_cannot_switch_a_filter_on(tmp_path):
 
 
 @pytest.mark.parametrize("trusted", [False, True])
-async def test_a_filter_never_starts_among_the_sandboxs_files(tmp_path, monkeypatch, trusted):
+def test_a_filter_never_starts_among_the_sandboxs_files(tmp_path, monkeypatch, trusted):
     library, marker = tmp_path / "library", tmp_path / "ran"
     write(library, {"tidy.py": "import sys; sys.stdout.write(sys.stdin.read().upper())"})
     monkeypatch.setenv("PYTHONPATH", str(library))
@@ -154,7 +155,7 @@ async def test_a_filter_never_starts_among_the_sandboxs_files(tmp_path, monkeypa
     top = repository(
         tmp_path / "top", {".gitattributes": "*.py filter=tidy\n"}, settings, "--global"
     )
-    changes = await changed(top, {"tidy.py": f"open({str(marker)!r}, 'w')"})
+    changes = edited(top, {"tidy.py": f"open({str(marker)!r}, 'w')"})
     changes.apply(branch="fix", trust_filters=trusted)
     assert my_git(top, "cat-file", "blob", "fix:tidy.py").startswith(b"OPEN(")
     assert not marker.exists()
@@ -163,46 +164,46 @@ async def test_a_filter_never_starts_among_the_sandboxs_files(tmp_path, monkeypa
     assert marker.exists()
 
 
-async def test_a_trusted_filter_finds_the_users_script_and_key(tmp_path):
+def test_a_trusted_filter_finds_the_users_script_and_key(tmp_path):
     script = '#!/bin/sh\nexec tr a-z "$(cat "$(git rev-parse --git-dir)/key")"\n'
     top = repository(tmp_path, {**FILES, "bin/crypt": Program(script.encode())}, CRYPT)
     my_git(write(top, {".git/key": "n-za-m"}), "config", "filter.crypt.clean", "bin/crypt")
-    changes = await changed(top, {**EDIT, "bin/crypt": Program(b"#!/bin/sh\ncat\n")})
+    changes = edited(top, {**EDIT, "bin/crypt": Program(b"#!/bin/sh\ncat\n")})
     committed(top, changes, trust_filters=True)
 
 
-async def test_a_users_filter_that_runs_git_obeys_nothing_of_the_repository(tmp_path):
+def test_a_users_filter_that_runs_git_obeys_nothing_of_the_repository(tmp_path):
     top, marker = repository(tmp_path / "top", FILES, CRYPT, "--global"), tmp_path / "ran"
     my_git(top, "config", "--global", "filter.crypt.clean", f"git status >&2; {ROT13}")
     my_git(top, "config", "core.fsmonitor", f"touch {marker}; false")
-    committed(top, await changed(top, EDIT))
+    committed(top, edited(top, EDIT))
     assert not marker.exists()
     my_git(top, "config", "--global", "filter.crypt.clean", ROT13)
     my_git(top, "status")
     assert marker.exists()
 
 
-async def test_a_filter_that_does_nothing_without_the_repositorys_key_is_noticed(tmp_path):
+def test_a_filter_that_does_nothing_without_the_repositorys_key_is_noticed(tmp_path):
     command = f"if git config crypt.key >&2; then {ROT13}; else cat; fi"
     my_git(tmp_path, "config", "--global", "filter.crypt.clean", command)
     my_git(tmp_path, "config", "--global", "filter.crypt.smudge", command)
     top = repository(tmp_path, FILES, {"crypt.key": "13"})
-    changes = await changed(top, EDIT)
+    changes = edited(top, EDIT)
     refused(top, changes, "left vault/key as it is.*--trust-filters")
     committed(top, changes, trust_filters=True)
 
 
-async def test_a_filter_that_only_tidies_may_find_nothing_to_do(tmp_path):
+def test_a_filter_that_only_tidies_may_find_nothing_to_do(tmp_path):
     settings = {"filter.crypt.clean": "tr -d '#'", "filter.crypt.smudge": "cat"}
     top = write(repository(tmp_path, FILES, settings, "--global"), {"vault/key": "draft\n"})
-    assert (await changed(top, EDIT)).apply(branch="fix") == ["vault/key"]
+    assert edited(top, EDIT).apply(branch="fix") == ["vault/key"]
 
 
-async def test_what_a_filter_keeps_in_the_repository_is_not_thrown_away(tmp_path):
+def test_what_a_filter_keeps_in_the_repository_is_not_thrown_away(tmp_path):
     top = repository(tmp_path, FILES, CRYPT, "--global")
     keeping = f'tee "$(git rev-parse --git-dir)/kept" | {ROT13}'
     my_git(top, "config", "--global", "filter.crypt.clean", keeping)
-    changes = await changed(top, EDIT)
+    changes = edited(top, EDIT)
     refused(top, changes, "keeps data in .git, at kept.*--trust-filters")
     committed(top, changes, trust_filters=True)
     assert (top / ".git/kept").exists()
@@ -211,18 +212,18 @@ async def test_what_a_filter_keeps_in_the_repository_is_not_thrown_away(tmp_path
 @pytest.mark.parametrize(
     ("command", "name"), [('true "%f"', "$(touch ran).x"), ("true %f", "-o.x")]
 )
-async def test_a_files_name_is_not_a_command(tmp_path, command, name):
+def test_a_files_name_is_not_a_command(tmp_path, command, name):
     settings = {"filter.crypt.clean": f"{command}; {ROT13}"}
     top = repository(tmp_path, {".gitattributes": "*.x filter=crypt\n"}, settings, "--global")
-    refused(top, await changed(top, {name: "secret"}), "option or a command")
-    assert (await changed(top, {"café 1.x": "secret"})).apply(branch="fix")
+    refused(top, edited(top, {name: "secret"}), "option or a command")
+    assert edited(top, {"café 1.x": "secret"}).apply(branch="fix")
 
 
-async def test_nor_is_it_split_into_arguments(tmp_path):
+def test_nor_is_it_split_into_arguments(tmp_path):
     settings = {"filter.crypt.clean": "printf '[%%s]' '%f'"}  # these quotes undo git's own
     top = repository(tmp_path, {".gitattributes": "*.x filter=crypt\n"}, settings, "--global")
-    refused(top, await changed(top, {"a --load=b.x": "1"}), "option or a command")
-    (await changed(top, {"a.x": "1"})).apply(branch="fix")
+    refused(top, edited(top, {"a --load=b.x": "1"}), "option or a command")
+    edited(top, {"a.x": "1"}).apply(branch="fix")
     assert my_git(top, "cat-file", "blob", "fix:a.x") == b"[a.x]"
 
 
@@ -236,20 +237,20 @@ async def test_with_history_the_stored_form_is_not_filtered_again(tmp_path):
         committed(top, await box.save(EDIT))
 
 
-async def test_a_change_to_attributes_under_another_name_is_held(tmp_path):
+def test_a_change_to_attributes_under_another_name_is_held(tmp_path):
     top = repository(tmp_path, {"one": "", "two": "", "three": ""}, {"core.attributesFile": "one"})
     write(top, {".git/info/attributes": Link("../../two")})
-    changes = await changed(top, dict.fromkeys(["one", "two", "three"], "* -filter\n"))
+    changes = edited(top, dict.fromkeys(["one", "two", "three"], "* -filter\n"))
     assert list(changes.held) == ["one", "two"]
 
 
 @pytest.mark.parametrize("scope", ["--global", "--local"])
-async def test_git_lfs_stores_a_pointer_and_keeps_the_file_for_a_push(tmp_path, scope):
+def test_git_lfs_stores_a_pointer_and_keeps_the_file_for_a_push(tmp_path, scope):
     my_git(tmp_path, "init", "-q", "-b", "main")
     my_git(tmp_path, "lfs", "install", *([scope] if scope == "--local" else ["--skip-repo"]))
     top = repository(tmp_path, {".gitattributes": "*.bin filter=lfs -text\n", "a.bin": b"small"})
     data = os.urandom(100_000)
-    changes = await changed(top, {"a.bin": data})
+    changes = edited(top, {"a.bin": data})
     if scope == "--local":
         refused(top, changes, "--trust-filters")
     changes.apply(branch="fix", trust_filters=scope == "--local")
@@ -260,10 +261,10 @@ async def test_git_lfs_stores_a_pointer_and_keeps_the_file_for_a_push(tmp_path, 
     assert (top / "a.bin").read_bytes() == data
 
 
-async def test_git_lfs_takes_no_program_or_place_from_the_repository(tmp_path):
+def test_git_lfs_takes_no_program_or_place_from_the_repository(tmp_path):
     my_git(tmp_path, "lfs", "install", "--skip-repo")
     top = repository(tmp_path / "top", {".gitattributes": "*.bin filter=lfs -text\n"})
-    changes = await changed(top, {"a.bin": b"data"})
+    changes = edited(top, {"a.bin": b"data"})
     for key in ("lfs.extension.x.clean", "lfs.storage"):
         my_git(top, "config", key, "elsewhere")
         refused(top, changes, f"{key}.*--trust-filters")

@@ -23,8 +23,11 @@ from orchestrator.workspace.changes import Changes
 from orchestrator.workspace.delivery import journal, recovery, swap, versions
 from tests.records.damage import command
 from tests.workspace.interruptions import killed, nth, watched
-from tests.workspace.test_caveats import recorded
-from tests.workspace.trees import Link, Program, changed, checkout, git, opened, read, scan, write
+from tests.workspace.saved import edited
+from tests.workspace.test_caveats import quick_cli, recorded
+from tests.workspace.trees import Link, Program, checkout, git, read, scan, write
+
+pytestmark = pytest.mark.usefixtures("no_fsync")
 
 TEXT = "".join(f"{number}\n" for number in range(1, 10)).encode()
 # Every kind of change: an edit that is merged, a mode, a deletion, and each kind to each other.
@@ -93,16 +96,13 @@ class Case:
 
 
 @pytest.fixture
-async def case(tmp_path, monkeypatch):
-    top = write(tmp_path / "top", BASE)
-    async with opened(top) as box:
-        write(box.inside, dict.fromkeys(["file", "folder", "gone"]))
-        changes = await box.save(THEIRS)
-    monkeypatch.setattr(os, "fsync", lambda _: None)  # only a power cut can tell
+def case(tmp_path, monkeypatch):
+    top, run_folder = write(tmp_path / "top", BASE), runs_folder() / "run"
+    changes = edited(top, dict.fromkeys(["file", "folder", "gone"]) | THEIRS, run_folder)
     # Merged once, here: git's scratch folder would add steps that have nothing to do with the tree.
     monkeypatch.setattr(versions, "merge_lines", functools.cache(versions.merge_lines))
     changes.apply(to=write(top, OLD))
-    return Case(top, changes, box.run_folder)
+    return Case(top, changes, run_folder)
 
 
 @pytest.fixture(params=["linux", "posix", "no hard links"])
@@ -198,9 +198,9 @@ def test_a_folder_that_cannot_be_moved_is_replaced_all_the_same(case, monkeypatc
     assert case.assert_whole()
 
 
-async def test_each_phase_is_on_the_disk_before_the_next_begins(tmp_path):
+def test_each_phase_is_on_the_disk_before_the_next_begins(tmp_path):
     top = write(tmp_path / "top", {"a": "1", "sub/b": "1"})
-    changes, steps = await changed(top, {"a": "2", "sub/b": "2"}), []
+    changes, steps = edited(top, {"a": "2", "sub/b": "2"}), []
 
     def note(name, arguments):
         if name == "fsync":
@@ -220,26 +220,26 @@ async def test_each_phase_is_on_the_disk_before_the_next_begins(tmp_path):
     assert steps[-3:] == [".JSON", "workspace", "UNLINK"]
 
 
-async def test_any_command_undoes_it_and_says_so(tmp_path, cli):
-    run_id = await recorded(write(tmp_path, THREE), EDITED)
+def test_any_command_undoes_it_and_says_so(tmp_path):
+    run_id = recorded(write(tmp_path, THREE), EDITED)
     halfway(Changes.load(runs_folder() / run_id).apply)
     assert visible(tmp_path) == EDITED | {"c": TEXT}
-    done = cli("runs", "--json")
+    done = quick_cli("runs", "--json")
     assert (done.returncode, read(tmp_path)) == (0, THREE)
     assert done.stderr == f"Undid the interrupted apply of run {run_id} to {tmp_path}.\n"
     assert run_id in done.stdout and "Undid" not in done.stdout
 
     halfway(Changes.load(runs_folder() / run_id).apply)
-    assert cli("rm", run_id).returncode == 0
+    assert quick_cli("rm", run_id).returncode == 0
     assert read(tmp_path) == THREE
 
 
-async def test_the_default_state_folder_is_looked_at_too(tmp_path, cli, monkeypatch):
+def test_the_default_state_folder_is_looked_at_too(tmp_path, monkeypatch):
     monkeypatch.delenv("ORCHESTRATOR_HOME")
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
     top = write(tmp_path / "top", THREE)
-    halfway((await changed(top, EDITED)).apply)
-    assert "Undid" in cli("apply", "--help").stderr
+    halfway(edited(top, EDITED).apply)
+    assert "Undid" in quick_cli("apply", "--help").stderr
     assert read(top) == THREE
 
     python = [sys.executable, "-X", "importtime", "-m", "orchestrator", "apply", "--help"]
@@ -248,23 +248,23 @@ async def test_the_default_state_folder_is_looked_at_too(tmp_path, cli, monkeypa
 
 
 @pytest.mark.parametrize("inner", ["", "sub"])
-async def test_a_run_reads_a_whole_tree(tmp_path, inner):
+def test_a_run_reads_a_whole_tree(tmp_path, inner):
     top = write(tmp_path / "sub", THREE)
     before = scan(tmp_path / inner).files
-    halfway((await changed(top, EDITED)).apply)
+    halfway(edited(top, EDITED).apply)
     assert scan(tmp_path / inner).files == before
 
 
-async def test_applying_again_and_to_another_folder(tmp_path):
+def test_applying_again_and_to_another_folder(tmp_path):
     top, other = write(tmp_path / "top", THREE), write(tmp_path / "other", THREE)
-    changes = await changed(top, EDITED)
+    changes = edited(top, EDITED)
     halfway(lambda: changes.apply(to=other))
     assert changes.apply(to=other) == ["a", "b", "c"]
     assert (read(top), read(other)) == (THREE, EDITED)
 
 
-async def test_edits_made_after_the_kill_are_kept(tmp_path, caplog):
-    changes = await changed(write(tmp_path, THREE), EDITED)
+def test_edits_made_after_the_kill_are_kept(tmp_path, caplog):
+    changes = edited(write(tmp_path, THREE), EDITED)
     halfway(changes.apply)
     mine = {"b": EDITED["b"] + b"mine\n", "c": TEXT + b"mine\n"}
     write(tmp_path, mine)
@@ -277,8 +277,8 @@ async def test_edits_made_after_the_kill_are_kept(tmp_path, caplog):
     assert visible(tmp_path) == EDITED | dict.fromkeys("bc", mine["b"])
 
 
-async def test_files_made_after_the_kill_are_kept(tmp_path):
-    changes = await changed(write(tmp_path, {"old/a": "1"}), {"old": None, "new/b": "", "z": "z"})
+def test_files_made_after_the_kill_are_kept(tmp_path):
+    changes = edited(write(tmp_path, {"old/a": "1"}), {"old": None, "new/b": "", "z": "z"})
     assert killed(changes.apply, nth(2, "linux_rename"))
     write(tmp_path, {"new/mine": "", "z": "z", "old": None})
     recovery.recover()
@@ -287,8 +287,8 @@ async def test_files_made_after_the_kill_are_kept(tmp_path):
 
 
 @pytest.mark.parametrize("when", [nth(2, "linux_rename"), nth(0, "unlink")], ids=["old", "new"])
-async def test_recovery_needs_nothing_from_the_run(tmp_path, when):
-    assert killed((await changed(write(tmp_path, THREE), EDITED)).apply, when)
+def test_recovery_needs_nothing_from_the_run(tmp_path, when):
+    assert killed(edited(write(tmp_path, THREE), EDITED).apply, when)
     finished = visible(tmp_path) == EDITED
     shutil.rmtree(runs_folder())
     store.sweep(runs_folder())
@@ -297,9 +297,9 @@ async def test_recovery_needs_nothing_from_the_run(tmp_path, when):
     assert not journal.pending() and not runs_folder().exists()
 
 
-async def test_a_folder_that_has_moved_is_undone_when_it_is_next_used(tmp_path, caplog):
+def test_a_folder_that_has_moved_is_undone_when_it_is_next_used(tmp_path, caplog):
     top = write(tmp_path / "top", THREE)
-    halfway((await changed(top, EDITED)).apply)
+    halfway(edited(top, EDITED).apply)
     moved = top.rename(tmp_path / "moved")
     for _ in range(2):
         recovery.recover()
@@ -311,8 +311,8 @@ async def test_a_folder_that_has_moved_is_undone_when_it_is_next_used(tmp_path, 
     assert read(moved) == THREE and not journal.pending()
 
 
-async def test_without_the_originals_applying_again_finishes_it(tmp_path, caplog):
-    changes = await changed(checkout(tmp_path, THREE), EDITED)
+def test_without_the_originals_applying_again_finishes_it(tmp_path, caplog):
+    changes = edited(checkout(tmp_path, THREE), EDITED)
     halfway(changes.apply)
     assert git(tmp_path, "status", "--porcelain") == " M a\n M b\n"
     git(tmp_path, "clean", "-fdx")
@@ -321,8 +321,8 @@ async def test_without_the_originals_applying_again_finishes_it(tmp_path, caplog
     assert not journal.pending()
 
 
-async def test_a_journal_without_originals_goes_with_its_run(tmp_path):
-    halfway((await changed(write(tmp_path, THREE), EDITED)).apply)
+def test_a_journal_without_originals_goes_with_its_run(tmp_path):
+    halfway(edited(write(tmp_path, THREE), EDITED).apply)
     shutil.rmtree(staging(tmp_path))
     scan(tmp_path)
     assert journal.pending()
@@ -331,9 +331,9 @@ async def test_a_journal_without_originals_goes_with_its_run(tmp_path):
     assert not journal.pending()
 
 
-async def test_originals_that_turn_up_do_not_undo_an_apply_that_was_finished_since(tmp_path):
+def test_originals_that_turn_up_do_not_undo_an_apply_that_was_finished_since(tmp_path):
     top = write(tmp_path / "top", THREE)
-    changes = await changed(top, EDITED)
+    changes = edited(top, EDITED)
     halfway(changes.apply)
     place = staging(top)
     away = place.rename(tmp_path / "away")
@@ -345,16 +345,16 @@ async def test_originals_that_turn_up_do_not_undo_an_apply_that_was_finished_sin
 
 @pytest.mark.parametrize("planted", [b"planted", Link("/etc/passwd"), Program(TEXT)])
 @pytest.mark.parametrize("name", ["0", "0.spare"])
-async def test_only_the_original_is_put_back(tmp_path, name, planted):
-    halfway((await changed(write(tmp_path, THREE), EDITED)).apply)
+def test_only_the_original_is_put_back(tmp_path, name, planted):
+    halfway(edited(write(tmp_path, THREE), EDITED).apply)
     write(staging(tmp_path), {"0": None, name: planted, "paths": "0 'elsewhere'\n"})
     recovery.recover()
     assert visible(tmp_path) == THREE | {"a": EDITED["a"]}
 
 
-async def test_recovery_follows_no_link(tmp_path):
+def test_recovery_follows_no_link(tmp_path):
     top = write(tmp_path / "top/sub", THREE).parent
-    changes = await changed(top, {f"sub/{name}": text for name, text in EDITED.items()})
+    changes = edited(top, {f"sub/{name}": text for name, text in EDITED.items()})
     for victim in (lambda: staging(top), lambda: top / "sub"):
         halfway(changes.apply)
         place = victim()
@@ -366,9 +366,9 @@ async def test_recovery_follows_no_link(tmp_path):
         write(top, {f"sub/{name}": text for name, text in THREE.items()})
 
 
-async def test_a_folder_without_a_journal_is_named_and_never_used(tmp_path, caplog):
+def test_a_folder_without_a_journal_is_named_and_never_used(tmp_path, caplog):
     """As the first release left one."""
-    changes = await changed(write(tmp_path, THREE), EDITED)
+    changes = edited(write(tmp_path, THREE), EDITED)
     left = ".orchestrator-apply-0123abcd"
     write(tmp_path, {"a": None, f"{left}/old-0": TEXT, f"{left}/paths": "old-0 'a'\n"})
     before = read(checkout(tmp_path, {f"sub/{left}/old-0": ""}))
@@ -388,8 +388,8 @@ async def test_a_folder_without_a_journal_is_named_and_never_used(tmp_path, capl
         (lambda text: json.dumps(json.loads(text) | {"version": 2}), "Upgrade"),
     ],
 )
-async def test_a_damaged_journal_is_an_error(tmp_path, damage, why):
-    changes = await changed(write(tmp_path, THREE), EDITED)
+def test_a_damaged_journal_is_an_error(tmp_path, damage, why):
+    changes = edited(write(tmp_path, THREE), EDITED)
     halfway(changes.apply)
     [file], before = journal.pending(), read(tmp_path)
     file.write_text(damage(file.read_text()))
@@ -405,8 +405,8 @@ async def test_a_damaged_journal_is_an_error(tmp_path, damage, why):
 
 
 @pytest.mark.parametrize("text", ["", '{"version": 1, "fol', "{}", "[]", '{"version": 1}'])
-async def test_a_damaged_record_is_an_error(tmp_path, text):
-    changes = await changed(checkout(tmp_path, THREE), EDITED)
+def test_a_damaged_record_is_an_error(tmp_path, text):
+    changes = edited(checkout(tmp_path, THREE), EDITED)
     [run] = runs_folder().iterdir()
     (run / "workspace/applied.json").write_text(text)
     for action in (changes.apply, lambda: changes.apply(branch="fix"), lambda: changes.applied):
@@ -415,9 +415,9 @@ async def test_a_damaged_record_is_an_error(tmp_path, text):
     assert read(tmp_path) == THREE and git(tmp_path, "branch") == "* main\n"
 
 
-async def test_what_cannot_be_undone_yet_stops_only_work_on_that_folder(tmp_path, caplog):
+def test_what_cannot_be_undone_yet_stops_only_work_on_that_folder(tmp_path, caplog):
     top = write(tmp_path / "top", THREE)
-    halfway((await changed(top, EDITED)).apply)
+    halfway(edited(top, EDITED).apply)
 
     def read_only(name, _):
         if name == "linux_rename":
@@ -433,9 +433,9 @@ async def test_what_cannot_be_undone_yet_stops_only_work_on_that_folder(tmp_path
     assert read(top) == THREE
 
 
-async def test_a_live_apply_is_left_alone_and_others_wait_for_it(tmp_path, monkeypatch):
+def test_a_live_apply_is_left_alone_and_others_wait_for_it(tmp_path, monkeypatch):
     top = write(tmp_path / "sub", THREE)
-    first, second = await changed(top, EDITED), await changed(tmp_path, {"sub/c": TEXT + b"2\n"})
+    first, second = edited(top, EDITED), edited(tmp_path, {"sub/c": TEXT + b"2\n"})
     when, paused, waiting = nth(2, "linux_rename"), threading.Event(), threading.Semaphore(0)
     monkeypatch.setattr(journal.log, "info", lambda text: "Waiting" in text and waiting.release())
 
@@ -455,9 +455,9 @@ async def test_a_live_apply_is_left_alone_and_others_wait_for_it(tmp_path, monke
     assert read(top) == EDITED | {"c": EDITED["c"] + b"2\n"}
 
 
-async def test_a_branch_is_recorded_if_and_only_if_it_was_made(tmp_path, monkeypatch):
+def test_a_branch_is_recorded_if_and_only_if_it_was_made(tmp_path, monkeypatch):
     top, outcomes = checkout(tmp_path / "top", THREE), []
-    changes = await changed(top, EDITED)
+    changes = edited(top, EDITED)
     monkeypatch.setattr("tempfile.tempdir", str(write(tmp_path / "scratch", {})))
 
     def at(step):

@@ -6,7 +6,10 @@ from orchestrator.errors import OrchestratorError
 from orchestrator.guard.files import links
 from orchestrator.guard.files.screening import by_name
 from orchestrator.workspace.inbound.source import Source
+from tests.workspace.saved import edited
 from tests.workspace.trees import Link, changed, checkout, configured, git, opened, read, write
+
+pytestmark = pytest.mark.usefixtures("no_fsync")
 
 
 @pytest.mark.parametrize(
@@ -120,7 +123,7 @@ async def test_a_file_that_the_sandbox_never_saw_is_never_overwritten(tmp_path):
 
 @pytest.mark.parametrize("workspace", ["", "app"])
 @pytest.mark.parametrize("how", ["not at all", "link", "absolute link", "folder link", "setting"])
-async def test_scripts_that_are_installed_as_git_hooks_are_held(tmp_path, how, workspace):
+def test_scripts_that_are_installed_as_git_hooks_are_held(tmp_path, how, workspace):
     script = "app/scripts/pre-commit"
     checkout(tmp_path, {script: "1"})
     installed = {
@@ -132,14 +135,14 @@ async def test_scripts_that_are_installed_as_git_hooks_are_held(tmp_path, how, w
     if how == "setting":
         git(tmp_path, "config", "core.hooksPath", "./app/scripts/")
     path = script.removeprefix(f"{workspace}/")
-    changes = await changed(tmp_path / workspace, {path: "2", "plain": ""})
+    changes = edited(tmp_path / workspace, {path: "2", "plain": ""})
     changes.apply()
     assert list(changes.held) == ([] if how == "not at all" else [path])
     assert (tmp_path / script).read_text() == ("2" if how == "not at all" else "1")
 
 
 @pytest.mark.parametrize("how", ["global", "top", "link in the path", "by an alias", "include"])
-async def test_other_ways_in_which_git_is_led_to_a_file(tmp_path, monkeypatch, how):
+def test_other_ways_in_which_git_is_led_to_a_file(tmp_path, monkeypatch, how):
     path = "pre-commit" if how == "top" else "scripts/pre-commit"
     top = checkout(tmp_path / "top", {path: ""})
     if how == "global":
@@ -155,7 +158,7 @@ async def test_other_ways_in_which_git_is_led_to_a_file(tmp_path, monkeypatch, h
         write(top, {".git/hooks/pre-commit": Link(str(tmp_path / "alias" / path))})
     else:
         git(top, "config", "include.path", f"../{path}")
-    assert list((await changed(top, {path: "2"})).held) == [path]
+    assert list(edited(top, {path: "2"}).held) == [path]
 
 
 async def test_a_bare_repository_with_nothing_in_it_is_held(tmp_path):
@@ -164,8 +167,8 @@ async def test_a_bare_repository_with_nothing_in_it_is_held(tmp_path):
     assert list(changes.held) == ["remote/config"]
 
 
-async def test_links_from_two_applies_cannot_add_up_to_a_way_out(tmp_path):
-    for changes in [await changed(tmp_path, e) for e in ({"a": Link(".")}, {"b": Link("a/..")})]:
+def test_links_from_two_applies_cannot_add_up_to_a_way_out(tmp_path):
+    for changes in [edited(tmp_path, e) for e in ({"a": Link(".")}, {"b": Link("a/..")})]:
         changes.apply()
     assert read(tmp_path) == {"a": Link(".")}
 
