@@ -19,8 +19,10 @@ import pytest
 from orchestrator.config.paths import home, runs_folder
 from orchestrator.errors import OrchestratorError, SandboxError
 from orchestrator.store import store
+from orchestrator.store.saves import Save
 from orchestrator.workspace.changes import Changes
 from orchestrator.workspace.delivery import journal, recovery, swap, versions
+from orchestrator.workspace.delivery.applied import not_applied
 from tests.records.damage import command
 from tests.workspace.interruptions import killed, nth, watched
 from tests.workspace.saved import edited
@@ -60,39 +62,63 @@ def never_applied(run_folder):
         file.unlink()
 
 
+def look(folder, above=""):
+    """As `read`, with folders too and each with its mode. It is called thousands of times."""
+    found = {}
+    for entry in list(os.scandir(folder)):
+        path, mode, value = above + entry.name, entry.stat(follow_symlinks=False).st_mode, None
+        if entry.is_symlink():
+            value = Link(os.readlink(entry))
+        elif entry.is_file():
+            with open(entry, "rb", buffering=0) as file:
+                value = Program(file.read()) if mode & 0o100 else file.read()
+        elif not path.startswith(journal.STAGING_PREFIX):
+            found |= look(entry, f"{path}/")
+        found[path] = (mode, value)
+    return found
+
+
+def files_in(seen):
+    return {path: value for path, (_, value) in seen.items() if value is not None}
+
+
 class Case:
     def __init__(self, top, changes, run_folder):
         self.top, self.changes, self._run_folder = top, changes, run_folder
+        self._before, self._is_old = None, False
 
     def reset(self):
-        shutil.rmtree(self.top)
-        write(self.top, OLD)
-        (self.top / "folder/empty").mkdir()
-        never_applied(self._run_folder)
-        self._before = self._names()
+        if not self._is_old:
+            shutil.rmtree(self.top)
+            write(self.top, OLD)
+            (self.top / "folder/empty").mkdir()
+            never_applied(self._run_folder)
+        self._before, self._is_old = self._before or look(self.top), False
 
-    def _names(self):
-        return {path: path.lstat().st_mode for path in self.top.rglob("*")}
+    def files(self):
+        return files_in(look(self.top))
 
     def assert_each_is_old_or_new(self, but=()):
-        now = visible(self.top)
+        """Returns whether there are some of each."""
+        now = files_in(seen := look(self.top))
         for path in {*OLD, *NEW, *now}.difference(but):
             assert now.get(path) in (OLD.get(path), NEW.get(path)), path
-        assert all(os.path.lexists(self.top / p) for p in {"file", "folder"}.difference(but))
+        assert seen.keys() >= {"file", "folder"}.difference(but)
+        return now not in (OLD, NEW)
 
     def assert_whole(self):
         """Returns whether it is new."""
-        assert read(self.top) == (NEW if self.changes.applied else OLD)
-        if self.changes.applied:
-            assert sorted(os.listdir(self.top)) == ["a", "file", "folder", "link", "new", "t"]
-        else:
-            assert self._names() == self._before
         assert not list(home().glob("applying/*"))
-        if applied := self.changes.applied:  # and the loss of that record would be seen
-            (self._run_folder / "workspace/applied.json").unlink()
-            with pytest.raises(SandboxError, match="is missing"):
-                self.changes.apply()
-        return applied
+        if not self.changes.applied:
+            assert look(self.top) == self._before
+            self._is_old = True
+            return False
+        assert self.files() == NEW
+        assert sorted(os.listdir(self.top)) == ["a", "file", "folder", "link", "new", "t"]
+        (self._run_folder / "workspace/applied.json").unlink()  # and that loss would be seen
+        with pytest.raises(SandboxError, match="is missing"):
+            self.changes.apply()
+        return True
 
 
 @pytest.fixture
@@ -122,8 +148,7 @@ def kill_at_each_step(case, sign, unguarded=()):
         case.reset()
         if not killed(case.changes.apply, nth(step), sign):
             break
-        case.assert_each_is_old_or_new(but=unguarded)
-        mixed += visible(case.top) not in (OLD, NEW)
+        mixed += case.assert_each_is_old_or_new(but=unguarded)
         recovery.recover()
         outcomes.append(case.assert_whole())
     assert case.assert_whole()
@@ -174,11 +199,12 @@ def test_a_failure_at_each_step(case, fault, unguarded):
             error = raised
         if not failed:
             break
-        assert visible(case.top) == NEW or (error and read(case.top) == OLD)
-        assert visible(case.top) == OLD or not isinstance(error, OrchestratorError)
+        now = case.files()
+        assert now == NEW or (error and now == OLD and not list(case.top.glob(".*")))
+        assert now == OLD or not isinstance(error, OrchestratorError)
         recovery.recover()
         if case.changes.applied:
-            assert visible(case.top) == NEW
+            assert case.files() == NEW
         else:
             case.assert_whole()
     assert step > 40
@@ -413,6 +439,21 @@ def test_a_damaged_record_is_an_error(tmp_path, text):
         with pytest.raises(SandboxError, match=r"applied\.json.*apply --unverified"):
             action()
     assert read(tmp_path) == THREE and git(tmp_path, "branch") == "* main\n"
+
+
+def test_a_lost_record_does_not_pass_for_a_run_that_was_never_applied(tmp_path):
+    """Or an SDK program that resumes the run would silently get its files, and not the folder."""
+    changes = Changes.load(run := runs_folder() / recorded(write(tmp_path, THREE), EDITED))
+    save = Save.read(run)
+    assert not_applied(save, tmp_path) == ["a", "b", "c"]
+    changes.apply()
+    assert (not_applied(save, tmp_path), not_applied(save, None)) == ([], ["a", "b", "c"])
+    (run / "workspace/applied.json").unlink()
+    for action in (lambda: not_applied(save, tmp_path), lambda: changes.applied, changes.apply):
+        with pytest.raises(SandboxError, match=r"applied\.json, is missing.*apply --unverified"):
+            action()
+    assert Changes.load(run, unverified=True).apply() == []
+    assert not_applied(save, tmp_path) == []
 
 
 def test_what_cannot_be_undone_yet_stops_only_work_on_that_folder(tmp_path, caplog):

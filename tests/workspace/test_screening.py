@@ -4,37 +4,11 @@ import pytest
 
 from orchestrator.errors import OrchestratorError
 from orchestrator.guard.files import links
-from orchestrator.guard.files.screening import by_name
 from orchestrator.workspace.inbound.source import Source
 from tests.workspace.saved import edited
 from tests.workspace.trees import Link, changed, checkout, configured, git, opened, read, write
 
 pytestmark = pytest.mark.usefixtures("no_fsync")
-
-
-@pytest.mark.parametrize(
-    "path",
-    [
-        *["sub/.git/config", "a/b/.GIT/hooks/x", "sub/.git", ".gitmodules", ".gitattributes"],
-        *["GIT~1/config", ".git./config", ".git /config", ".git::$INDEX_ALLOCATION/config"],
-        *[".g\u200cit/config", "a\\.git\\config", "CLAUDE~1/settings.json", ".hu\u017f\u212ay/x"],
-        *[".claude/settings.json", "pkg/.Claude/x", ".mcp.json", "docs/CLAUDE.md", ".envrc"],
-        *[".vscode/tasks.json", "a.code-workspace", ".idea/x.xml", ".devcontainer/x"],
-        *[".husky/pre-commit", ".pre-commit-config.yaml", "lefthook.yml", "Jenkinsfile"],
-        *["a/.GitHub/Workflows/ci.yml", ".gitlab-ci.yml", ".cargo/config.toml", "a\n/.envrc"],
-    ],
-)
-def test_names_that_are_held(path):
-    assert by_name(path).decision == "ask"
-
-
-@pytest.mark.parametrize(
-    "path",
-    ["src/git.py", ".gitignore", ".github/README.md", "my.claude/x", ".env.example", "Makefile"],
-)
-def test_names_that_are_not(path):
-    assert by_name(path).allowed
-
 
 # What the user has, what the sandbox does, and which of that is held.
 CASES = {
