@@ -13,11 +13,11 @@ from pathlib import Path
 from orchestrator.agent import calls, rewind
 from orchestrator.agent.transcripts import Conversation
 from orchestrator.errors import Status
+from orchestrator.guard.files.tree import same
 from orchestrator.records.runs import RunRecord
 from orchestrator.records.soundness import checked_save
 from orchestrator.records.wording import call_in_words, count
 from orchestrator.store.saves import Checkpoint, Save
-from orchestrator.store.tree import same
 from orchestrator.text import one_line, some
 from orchestrator.workspace.delivery.applied import Applied
 

@@ -9,8 +9,8 @@ from typing import Self
 
 from orchestrator.guard.files import names
 from orchestrator.guard.files.rules import Outer
+from orchestrator.guard.files.tree import LINK, Entry, Tree, folders_above
 from orchestrator.store import store
-from orchestrator.store.tree import LINK, Entry, Tree, folders_above
 
 Rows = dict[str, list[tuple[str, int, str, int, int]]]
 

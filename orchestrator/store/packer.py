@@ -9,9 +9,9 @@ import zlib
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import BinaryIO
 
+from orchestrator.guard.files.tree import Entry
 from orchestrator.store import packs
 from orchestrator.store.store import Shelf
-from orchestrator.store.tree import Entry
 
 LARGE = 8 * 2**20
 """A file of more bytes than this is streamed into a pack of its own."""

@@ -13,7 +13,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from typing import BinaryIO
 
-from orchestrator.store.tree import Entry, parent
+from orchestrator.guard.files.tree import Entry, parent
 
 _TYPES = {b"commit": 1, b"tree": 2, b"blob": 3}
 _ZLIB_HEADER = b"\x78\x01"

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple, Self
 
+from orchestrator.guard.files.tree import Change, Entry, changes_from
 from orchestrator.store import store, versioned
-from orchestrator.store.tree import Change, Entry, changes_from
 
 VERSION = 2  # the first had no `left_out` and no `checkpoint`
 

@@ -16,8 +16,8 @@ from pathlib import Path
 
 from orchestrator.config.paths import home
 from orchestrator.errors import SandboxError
+from orchestrator.guard.files.tree import Entry
 from orchestrator.store import packs
-from orchestrator.store.tree import Entry
 from orchestrator.text import one_line
 
 RUN_CLAIM = "workspace/claim"

@@ -13,9 +13,9 @@ from types import MappingProxyType
 from typing import IO, Self
 
 from orchestrator.errors import ConfigError
+from orchestrator.guard.files.tree import Change
 from orchestrator.store import store
 from orchestrator.store.saves import Save
-from orchestrator.store.tree import Change
 from orchestrator.workspace.delivery.applied import Applied
 from orchestrator.workspace.delivery.apply import apply_to_folder
 from orchestrator.workspace.delivery.branch import commit_to_branch

@@ -12,8 +12,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 from orchestrator.guard.files import names
+from orchestrator.guard.files.tree import LINK, Change, Entry, ancestors, join, parent, too_long
 from orchestrator.store.baseline import Baseline
-from orchestrator.store.tree import LINK, Change, Entry, ancestors, join, parent, too_long
 from orchestrator.text import one_line
 
 _MAX_STEPS = 128  # names in one resolution; ends loops, and bounds the work for each link

@@ -5,7 +5,7 @@ import re
 import unicodedata
 from collections.abc import Iterable
 
-from orchestrator.store.tree import join
+from orchestrator.guard.files.tree import join
 
 # HFS+ leaves these out when it compares names.
 _INVISIBLE = re.compile("[\u200c-\u200f\u202a-\u202e\u206a-\u206f\ufeff]")

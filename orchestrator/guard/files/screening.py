@@ -9,8 +9,8 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping
 
 from orchestrator.guard.files import links, names
+from orchestrator.guard.files.tree import LINK, Change, Entry, ancestors, folders_above, join
 from orchestrator.store.baseline import Baseline
-from orchestrator.store.tree import LINK, Change, Entry, ancestors, folders_above, join
 from orchestrator.text import one_line
 
 _GIT = "git's own files name programs that git runs"

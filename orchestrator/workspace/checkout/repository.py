@@ -11,7 +11,7 @@ from typing import NamedTuple, Self
 
 from orchestrator.errors import ConfigError
 from orchestrator.guard.files.rules import MAX_IGNORE_FILE, Outer
-from orchestrator.store.tree import join
+from orchestrator.guard.files.tree import join
 from orchestrator.text import one_line
 from orchestrator.workspace.checkout.git import GitFailed, Scratch, fields, users_setting
 from orchestrator.workspace.nofollow import Root

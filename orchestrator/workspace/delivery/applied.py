@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Self
 
 from orchestrator.errors import SandboxError
+from orchestrator.guard.files.tree import Change, changes_from
 from orchestrator.store import store, versioned
-from orchestrator.store.tree import Change, changes_from
 from orchestrator.workspace.delivery.journal import Journal
 
 _FILE = "workspace/applied.json"

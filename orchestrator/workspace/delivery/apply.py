@@ -10,11 +10,11 @@ from pathlib import Path
 
 from orchestrator.errors import OrchestratorError
 from orchestrator.guard.files import names, screening
+from orchestrator.guard.files.tree import Change, Entry, ancestors, folders_above, join, same
 from orchestrator.store import store
 from orchestrator.store.baseline import Baseline
 from orchestrator.store.packs import object_id
 from orchestrator.store.saves import Save
-from orchestrator.store.tree import Change, Entry, ancestors, folders_above, join, same
 from orchestrator.text import one_line, some
 from orchestrator.workspace.delivery import merge, recovery, transaction
 from orchestrator.workspace.delivery.applied import Applied

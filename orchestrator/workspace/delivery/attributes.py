@@ -11,7 +11,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
-from orchestrator.store.tree import FILE, folders_above, join
+from orchestrator.guard.files.tree import FILE, folders_above, join
 from orchestrator.workspace.checkout.git import Scratch, as_variables, fields, terminated
 from orchestrator.workspace.checkout.git_settings import GitSettings
 from orchestrator.workspace.checkout.repository import Repository

@@ -12,8 +12,8 @@ from pathlib import Path
 
 from orchestrator.errors import ConfigError
 from orchestrator.guard.files import names
+from orchestrator.guard.files.tree import Change, ancestors
 from orchestrator.store.saves import Save
-from orchestrator.store.tree import Change, ancestors
 from orchestrator.text import one_line, some
 from orchestrator.workspace.checkout import refs
 from orchestrator.workspace.checkout.git import GitFailed, Scratch, fields

@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from orchestrator.errors import ConfigError
-from orchestrator.store.tree import folders_above, join
+from orchestrator.guard.files.tree import folders_above, join
 from orchestrator.text import one_line, some
 from orchestrator.workspace.checkout.git import Scratch, as_variables
 from orchestrator.workspace.checkout.git_settings import GitSettings, users_variables

@@ -18,8 +18,8 @@ from typing import NamedTuple, Self
 
 from orchestrator.config.paths import home
 from orchestrator.errors import SandboxError
+from orchestrator.guard.files.tree import Change, changes_from
 from orchestrator.store import store
-from orchestrator.store.tree import Change, changes_from
 
 log = logging.getLogger(__name__)
 

@@ -6,8 +6,8 @@ import stat
 from dataclasses import dataclass
 from typing import Self
 
+from orchestrator.guard.files.tree import LINK, mode_of
 from orchestrator.store.packs import object_id
-from orchestrator.store.tree import LINK, mode_of
 from orchestrator.workspace.checkout.git import GitFailed, Scratch
 from orchestrator.workspace.nofollow import Root
 

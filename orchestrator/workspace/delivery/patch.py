@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from typing import IO
 
 from orchestrator.errors import SandboxError
+from orchestrator.guard.files.tree import Change, Entry
 from orchestrator.store import packs
 from orchestrator.store.store import Content
-from orchestrator.store.tree import Change, Entry
 from orchestrator.text import one_line
 from orchestrator.workspace.checkout.git import GitTooSlow, Scratch
 

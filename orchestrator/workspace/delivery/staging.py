@@ -13,9 +13,9 @@ from pathlib import Path
 
 from orchestrator.errors import ConfigError
 from orchestrator.guard.files import names
+from orchestrator.guard.files.tree import LINK, Change, Entry, ancestors, folders_above
 from orchestrator.store.baseline import Baseline
 from orchestrator.store.saves import Save
-from orchestrator.store.tree import LINK, Change, Entry, ancestors, folders_above
 from orchestrator.text import some
 from orchestrator.workspace.checkout.git import GitFailed, Scratch, as_variables, fields, terminated
 from orchestrator.workspace.checkout.git_settings import GitSettings

@@ -17,7 +17,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import NamedTuple
 
-from orchestrator.store.tree import EXECUTABLE, FILE, LINK, folders_above, mode_of, parent
+from orchestrator.guard.files.tree import EXECUTABLE, FILE, LINK, folders_above, mode_of, parent
 from orchestrator.workspace.delivery.journal import Journal, Phase, Step
 from orchestrator.workspace.delivery.merge import Version
 from orchestrator.workspace.delivery.swap import spare, swap

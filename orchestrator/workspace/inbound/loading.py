@@ -2,9 +2,9 @@
 
 import os
 
+from orchestrator.guard.files.tree import Tree, ancestors, folders_above
 from orchestrator.store.baseline import Baseline, by_pack
 from orchestrator.store.store import Content
-from orchestrator.store.tree import Tree, ancestors, folders_above
 from orchestrator.workspace.conversation import Conversation
 
 SIGNATURE = 24

@@ -14,8 +14,8 @@ from orchestrator.config.spelling import glob_for_regex, is_slip, paths_in, warn
 from orchestrator.config.workspace import WorkspaceSettings
 from orchestrator.guard.files.names import fold
 from orchestrator.guard.files.patterns import Globs, readings
+from orchestrator.guard.files.tree import ancestors
 from orchestrator.layout import WORKSPACE
-from orchestrator.store.tree import ancestors
 from orchestrator.text import some
 from orchestrator.workspace.inbound.selection import Selection
 

@@ -10,7 +10,7 @@ from orchestrator.config.workspace import WorkspaceSettings
 from orchestrator.errors import LimitError
 from orchestrator.guard.files import names, screening, withholding
 from orchestrator.guard.files.rules import MAX_IGNORE_FILE, Outer, Place, Rules
-from orchestrator.store.tree import folders_above, join, too_long
+from orchestrator.guard.files.tree import folders_above, join, too_long
 from orchestrator.text import one_line
 from orchestrator.workspace.checkout.repository import Repository, peek, pointer, users_ignores
 from orchestrator.workspace.delivery import recovery

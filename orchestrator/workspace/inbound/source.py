@@ -18,11 +18,11 @@ from orchestrator.config.workspace import WorkspaceSettings
 from orchestrator.errors import ConfigError
 from orchestrator.guard.files import withholding
 from orchestrator.guard.files.rules import Rules
+from orchestrator.guard.files.tree import LINK, Entry, mode_of
 from orchestrator.store import claims, packs, store
 from orchestrator.store.baseline import Baseline
 from orchestrator.store.packer import LARGE, Packer
 from orchestrator.store.saves import Save
-from orchestrator.store.tree import LINK, Entry, mode_of
 from orchestrator.text import one_line, some
 from orchestrator.workspace.inbound import near_misses
 from orchestrator.workspace.inbound.history import pack_history

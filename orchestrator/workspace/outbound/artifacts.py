@@ -9,8 +9,8 @@ from pathlib import Path
 
 from orchestrator.errors import SandboxError
 from orchestrator.guard.files import screening
+from orchestrator.guard.files.tree import LINK, Tree, ancestors, compare
 from orchestrator.store.store import Content
-from orchestrator.store.tree import LINK, Tree, ancestors, compare
 from orchestrator.text import one_line
 
 

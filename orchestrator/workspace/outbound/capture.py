@@ -12,10 +12,10 @@ from typing import NamedTuple
 
 from orchestrator.config.workspace import WorkspaceSettings
 from orchestrator.guard.files.rules import MAX_IGNORE_FILE, Place, Rules
+from orchestrator.guard.files.tree import LINK, Entry, folders_above, join, parent, same, too_long
 from orchestrator.store.baseline import Baseline
 from orchestrator.store.packer import LARGE, Packer
 from orchestrator.store.store import Content, Shelf
-from orchestrator.store.tree import LINK, Entry, folders_above, join, parent, same, too_long
 from orchestrator.workspace.outbound import room
 from orchestrator.workspace.outbound.picture import Folder, Known, Picture
 from orchestrator.workspace.outbound.scanner import Asked, Listing, Scanner

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, Self
 
 from orchestrator.guard.files.rules import Place
-from orchestrator.store.tree import Change, Entry, Tree, folders_above, parent
+from orchestrator.guard.files.tree import Change, Entry, Tree, folders_above, parent
 
 
 class Known(NamedTuple):

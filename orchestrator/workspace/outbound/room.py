@@ -8,7 +8,7 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping
 
 from orchestrator.config.workspace import WorkspaceSettings
-from orchestrator.store.tree import ancestors, parent
+from orchestrator.guard.files.tree import ancestors, parent
 
 
 class Room:

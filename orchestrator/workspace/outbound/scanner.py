@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from orchestrator.config.workspace import WorkspaceSettings
 from orchestrator.errors import LimitError
-from orchestrator.store.tree import EXECUTABLE, FILE, LINK, MAX_PATH, Entry, join
+from orchestrator.guard.files.tree import EXECUTABLE, FILE, LINK, MAX_PATH, Entry, join
 from orchestrator.text import one_line
 from orchestrator.workspace.conversation import Conversation, Forged
 
