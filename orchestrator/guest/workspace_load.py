@@ -1,7 +1,10 @@
 """Unpacks the host's packs into a folder, and makes the folder a git repository.
 
 The packs are already git's, so they are kept as they come and no git is run. This is on the warm
-start path, so it imports next to nothing. It must run on Python 3.8.
+start path, so it imports next to nothing, and an image has no dulwich. It must run on Python 3.8.
+
+It writes the index itself: for 20,000 files that takes 0.15 s of CPU, against 0.9 s for
+`git read-tree` and `git update-index --refresh`, which hash every file again.
 """
 
 from __future__ import annotations

@@ -27,8 +27,11 @@ class Baseline:
     files: dict[str, Entry] = field(default_factory=dict)
     folders: list[str] = field(default_factory=list)
     withheld: dict[str, str] = field(default_factory=dict)
+    """Secrets, and what cannot be copied, each with the reason."""
     ignored: list[str] = field(default_factory=list)
+    """A folder stands for all that is in it."""
     scopes: dict[str, list[Outer]] = field(default_factory=dict)
+    """The top, and each repository inside, with the patterns that it starts from."""
     pointers: dict[str, str] = field(default_factory=dict)
     """Hooks, and links with held names, each with the path in the folder that it leads to."""
     head: str | None = None

@@ -2,6 +2,10 @@
 
 One format serves the host's store, the wire and the sandbox's baseline commit, so content is
 hashed once, here, and the sandbox runs no git to get its repository. See gitformat-pack(5).
+
+It is written by hand for speed. 20,000 files of 10 kB take 0.65 s of CPU here, 0.9 s with dulwich
+1.2 and 5.6 s with `git fast-import`. Their trees take 0.05 s here, and with dulwich 0.11 s after
+0.1 s of imports. Dulwich also gives a file of over 64 KiB other bytes, and so its pack a new name.
 """
 
 import hashlib

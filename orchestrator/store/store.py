@@ -50,45 +50,48 @@ def damaged(path: Path) -> SandboxError:
 
 
 class Shelf:
-    """Adds files to one folder."""
+    """Adds files to one folder. Each is given as bytes, or as a finished draft."""
 
     def __init__(self, folder: Path) -> None:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        self.folder = folder
-        self.written: list[str] = []
+        self.folder, self._id = folder, secrets.token_hex(8)
+        self.written: list[Path] = []
 
-    def draft(self) -> Path:
+    @contextmanager
+    def draft(self) -> Iterator[Path]:
         """Where to write a file before its name is known."""
-        return self.folder / f"{secrets.token_hex(8)}.draft"
+        path = self.folder / f"{self._id}.{secrets.token_hex(8)}.draft"
+        try:
+            yield path
+        finally:
+            path.unlink(missing_ok=True)
 
-    def put(self, data: bytes | bytearray, suffix: str) -> str:
-        name = hashlib.sha256(data).hexdigest()
-        self.place(name + suffix, data)
+    def put(self, content: bytes | bytearray | Path, suffix: str) -> str:
+        if isinstance(content, Path):
+            with content.open("rb") as file:
+                name = hashlib.file_digest(file, "sha256").hexdigest()
+        else:
+            name = hashlib.sha256(content).hexdigest()
+        self._place(self.folder / (name + suffix), content)
         return name
 
-    def put_pack(self, pack: packs.Pack) -> str:
-        data, index = pack.finish()
-        name = self.put(data, ".pack")
-        self.place(f"{name}.idx", index)
+    def put_pack(self, pack: bytearray | Path, index: bytes) -> str:
+        name = self.put(pack, ".pack")
+        self._place(self.folder / f"{name}.idx", index)
         return name
 
-    def place(self, name: str, content: bytes | bytearray | Path) -> None:
-        """Store bytes, or a finished draft, unless an intact copy is there already."""
+    def _place(self, path: Path, content: bytes | bytearray | Path) -> None:
         size = content.stat().st_size if isinstance(content, Path) else len(content)
         with suppress(FileNotFoundError):
-            if (self.folder / name).stat().st_size == size:
+            if path.stat().st_size == size:  # an intact copy is there already
                 return
-        if not isinstance(content, Path):
-            data, content = content, self.draft()
-            content.write_bytes(data)
-        content.replace(self.folder / name)
-        self.written.append(name)
-
-    def flush(self) -> None:
-        """Make what was added survive a power cut."""
-        for name in [*self.written, "."] if self.written else []:
-            with suppress(FileNotFoundError):
-                sync(self.folder / name)
+        if isinstance(content, Path):
+            content.replace(path)
+        else:
+            with self.draft() as draft:
+                draft.write_bytes(content)
+                draft.replace(path)
+        self.written.append(path)
 
 
 class Claim(Shelf):
@@ -96,31 +99,24 @@ class Claim(Shelf):
 
     def __init__(self) -> None:
         super().__init__(shared())
-        self._id = secrets.token_hex(8)
         with _turn(fcntl.LOCK_SH):
             path = self.folder / f"{self._id}.claim"
             self._file = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
             fcntl.flock(self._file, fcntl.LOCK_EX)
         self.release = weakref.finalize(self, _release, self._file, path)
 
-    @contextmanager
-    def released_on_failure(self) -> Iterator[None]:
-        try:
-            yield
-        except BaseException:
-            self.release()
-            raise
-
-    def draft(self) -> Path:
-        return self.folder / f"{self._id}.{secrets.token_hex(8)}.draft"
-
     def keep(self, names: Iterable[str]) -> None:
         with _turn(fcntl.LOCK_SH):
-            os.write(self._file, "".join(f"{name}\n" for name in names).encode())
+            os.write(self._file, _lines(names))
 
-    def place(self, name: str, content: bytes | bytearray | Path) -> None:
-        self.keep([name.partition(".")[0]])
-        super().place(name, content)
+    def _place(self, path: Path, content: bytes | bytearray | Path) -> None:
+        self.keep([path.stem])
+        super()._place(path, content)
+
+
+def claim_for_run(run_folder: Path, name: str, packs: list[str]) -> None:
+    """The run keeps this baseline from now on."""
+    replace_durably(run_folder / RUN_CLAIM, _lines([name, *packs]))
 
 
 def sweep(runs: Path) -> int:
@@ -204,6 +200,17 @@ def sync(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def flush(files: list[Path]) -> None:
+    """Make new files in one folder survive a power cut."""
+    for path in [*files, *(file.parent for file in files[:1])]:
+        with suppress(FileNotFoundError):
+            sync(path)
+
+
+def _lines(names: Iterable[str]) -> bytes:
+    return "".join(f"{name}\n" for name in names).encode()
 
 
 @contextmanager

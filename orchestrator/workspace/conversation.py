@@ -1,23 +1,22 @@
-"""Talks to a program in the sandbox from a thread, so that hashing and disks never hold the loop.
+"""Talks to a program in the sandbox from a thread, so that hashing and disks never stall the loop.
 
 We send marshalled values, which only the guest ever unmarshals. What comes back is read as plain
 bytes, in amounts that the caller chooses, and it must keep coming.
 """
 
-import asyncio
-import contextlib
 import io
 import marshal
+import math
 import time
 from collections.abc import Awaitable, Callable
-from concurrent.futures import CancelledError, ThreadPoolExecutor
+from contextlib import ExitStack, suppress
+from functools import partial
 from typing import Any, TypeVar
 
 import anyio
 
 from orchestrator.errors import LimitError, SandboxError
 from orchestrator.text import one_line
-from orchestrator.wire.guest import Guest
 from orchestrator.wire.memory import Allocation
 from orchestrator.wire.process import Process
 
@@ -30,39 +29,25 @@ _SENT_AT_ONCE = 2**14
 _MARSHAL_VERSION = 4
 
 
-class Forged(SandboxError):
-    def __init__(self, what: str) -> None:
-        super().__init__(
-            f"The sandbox sent {what}, which our own program there never does. "
-            "Its reply was dropped; the last save stands."
-        )
+class Dialogue(io.RawIOBase):
+    """The thread's end. Each method blocks, and gives up once the task that waits is cancelled."""
 
-
-class Conversation(io.RawIOBase):
-    def __init__(self, process: Process) -> None:
-        self._process = process
-        self._loop = asyncio.get_running_loop()
+    def __init__(self, process: Process, memory: Allocation) -> None:
+        self._process, self._memory = process, memory
         self._patience = PATIENCE
-        self._kept = 0
+        self._reserved = 0
         self._unsent = b""
-        self.hold = Allocation(process.memory)
-        self.abandoned = False
         self.replies = io.BufferedReader(self, 2**18)
 
     def allow(self, seconds: float) -> None:
         """Wait this much longer, because we have asked for slow work."""
         self._patience += seconds
 
-    def keep(self, size: int) -> None:
+    def reserve(self, size: int) -> None:
         """Wait for room in the host's memory for this much more, a MiB at a time."""
-        self._kept += size
-        if self._kept % 2**20 < size:
-            self._wait(lambda: self.hold.resize(self._kept))
-
-    def check(self) -> None:
-        """For long work between two replies: give up once nobody waits for its outcome."""
-        if self.abandoned:
-            raise EOFError
+        self._reserved += size
+        if self._reserved % 2**20 < size:
+            self._wait(partial(self._memory.resize, self._reserved))
 
     def say(self, value: Any) -> None:
         data = marshal.dumps(value, _MARSHAL_VERSION)
@@ -101,12 +86,14 @@ class Conversation(io.RawIOBase):
 
     def _wait(self, action: Callable[[], Awaitable[T]]) -> T:
         async def act() -> T:
-            async with asyncio.timeout(self._patience):
+            # AnyIO does not wake a call from a thread for a cancellation that came before it.
+            cancelled = anyio.current_effective_deadline() == -math.inf
+            with anyio.fail_after(0 if cancelled else self._patience):
                 return await action()
 
         started = time.monotonic()
         try:
-            return asyncio.run_coroutine_threadsafe(act(), self._loop).result()
+            return anyio.from_thread.run(act)
         except TimeoutError:
             raise SandboxError(
                 "The sandbox stopped answering while files were copied. "
@@ -118,37 +105,27 @@ class Conversation(io.RawIOBase):
             self._patience -= time.monotonic() - started
 
 
-async def converse(guest: Guest, program: str, root: str, talk: Callable[[Conversation], T]) -> T:
-    """Run `talk` against a new process. Its thread has ended by the time that this does."""
-    async with await guest.spawn_program(program, root) as process:
-        return await talk_to(process, talk)
-
-
-async def talk_to(process: Process, talk: Callable[[Conversation], T]) -> T:
-    """If `talk` fails or is cancelled, the process is closed: it may be in mid-sentence."""
-    # Not the loop's shared threads: a stalled sandbox must not hold up the others.
-    thread = ThreadPoolExecutor(1, "workspace")
-    conversation = Conversation(process)
-    talking = asyncio.wrap_future(thread.submit(talk, conversation))
-    talking.add_done_callback(lambda _: conversation.hold.shrink(0))
-    thread.shutdown(wait=False)
-    try:
-        return await asyncio.shield(talking)
-    except EOFError:
-        raise await _why_it_ended(process) from None
-    finally:
-        if not talking.done() or talking.exception():
-            conversation.abandoned = True
-            process.close()
-            with anyio.CancelScope(shield=True), contextlib.suppress(Exception, CancelledError):
-                await asyncio.shield(talking)
+async def talk_to(process: Process, talk: Callable[[Dialogue], T]) -> T:
+    """`talk` has ended by the time that this does. If it failed, perhaps in mid-sentence, or was
+    cancelled, the process is closed."""
+    own_thread = anyio.CapacityLimiter(1)  # a stalled sandbox must not keep the others waiting
+    with Allocation(process.memory) as memory, ExitStack() as unless_done:
+        unless_done.callback(process.close)
+        try:
+            said = await anyio.to_thread.run_sync(
+                talk, Dialogue(process, memory), limiter=own_thread
+            )
+        except EOFError:
+            raise await _why_it_ended(process) from None
+        unless_done.pop_all()
+    return said
 
 
 async def _why_it_ended(process: Process) -> SandboxError | LimitError:
     complaint, code = b"", None
     with anyio.move_on_after(5):
         code = await process.wait()
-        with contextlib.suppress(anyio.EndOfStream, anyio.BrokenResourceError):
+        with suppress(anyio.EndOfStream, anyio.BrokenResourceError):
             complaint = await process.stderr.receive(4096)
     reason = one_line(complaint.decode(errors="replace").strip().rpartition("\n")[2], 300)
     if "No space left" in reason:

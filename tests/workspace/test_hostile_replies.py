@@ -1,19 +1,16 @@
 """A taken-over sandbox answers in place of our program. The last save must stand."""
 
-import asyncio
 import random
 import struct
-import subprocess
 import sys
-import threading
 import time
 
+import anyio
 import pytest
 
 from orchestrator.errors import LimitError, SandboxError
 from orchestrator.workspace import conversation
 from orchestrator.workspace.changes import Changes
-from orchestrator.workspace.outbound import looking
 from tests.workspace.trees import opened, read, write
 
 
@@ -94,19 +91,14 @@ TOUCHED = {
 
 
 @pytest.mark.parametrize("attack", TOUCHED)
-async def test_a_forged_list_of_touched_paths_adds_nothing_outside_the_tree(
-    box, monkeypatch, attack
-):
+async def test_a_forged_list_of_touched_paths_adds_nothing_outside_the_tree(box, attack):
     reply, files = TOUCHED[attack]
     asked = "while b'touched' not in os.read(0, 9999): pass"
     impersonate(box, listing(), f"{asked}\nsend({reply!r})\ntime.sleep(600)")
     await box.save()
-    monkeypatch.setattr(looking, "SandboxError", KeyError)  # or it would just start afresh
-    if files:
-        assert (await box.save(afresh=False)).files == files
-    else:
-        with pytest.raises(conversation.Forged):
-            await box.save(afresh=False)
+    # A forgery is dropped, and a new program is asked about everything.
+    impersonate(box, listing(record(b"f", b"afresh")) + content(b""))
+    assert (await box.save(afresh=False)).files == (files or ["a", "afresh"])
 
 
 async def test_a_well_formed_reply_is_believed(box):
@@ -127,21 +119,44 @@ async def test_endless_nesting_ends(box):
 
 @pytest.mark.parametrize("then", ["time.sleep(600)", "while send(b'x'): time.sleep(0.05)"])
 async def test_a_stall_or_a_drip_runs_out_of_time(box, monkeypatch, then):
-    monkeypatch.setattr(conversation, "PATIENCE", 0.5)
+    monkeypatch.setattr(conversation, "PATIENCE", 0.2)
     impersonate(box, ONE_FILE + record(b"f", size=2**20), then)
     with pytest.raises(SandboxError, match="stopped answering"):
         await box.save()
     assert "+2" in Changes.load(box.run_folder).patch
 
 
-async def test_a_cancelled_save_stops_its_thread_and_the_next_one_works(box):
+@pytest.mark.parametrize("busy", [0, 0.2], ids=["waiting", "working"])
+async def test_a_cancellation_ends_the_thread_and_the_program(box, busy):
+    ended = []
+
+    def talk(dialogue):
+        time.sleep(busy)
+        try:
+            dialogue.take(1)
+        finally:
+            ended.append(time.monotonic())
+
+    program, began = await box.guest.spawn(["sleep", "600"]), time.monotonic()
+    with pytest.raises(TimeoutError), anyio.fail_after(0.1):
+        await conversation.talk_to(program, talk)
+    assert ended[0] - began < conversation.PATIENCE / 2
+    with anyio.fail_after(30):
+        assert await program.wait() == 137
+
+
+async def test_a_look_needs_none_of_the_threads_that_others_share(box):
+    shared = anyio.to_thread.current_default_thread_limiter()
+    for borrower in range(int(shared.total_tokens)):
+        shared.acquire_on_behalf_of_nowait(borrower)
+    with anyio.fail_after(30):
+        assert list((await box.keeper.look()).changes) == ["a"]
+
+
+async def test_after_a_cancelled_save_the_next_one_works(box):
     impersonate(box, ONE_FILE)
-    others = set(threading.enumerate())
-    with pytest.raises(TimeoutError):
-        await asyncio.wait_for(box.save(), 0.3)
-    for thread in set(threading.enumerate()) - others:
-        thread.join(30)
-        assert not thread.is_alive()
+    with pytest.raises(TimeoutError), anyio.fail_after(0.1):
+        await box.save()
     del box.guest.spawn_program
     assert (await box.save({"b": ""})).files == ["a", "b"]
 
@@ -154,27 +169,6 @@ async def test_costly_ignore_patterns_cannot_outlast_a_cancelled_save(tmp_path):
             write(box.inside, {f"{folder}.gitignore": f"*a{'?' * 40}{level}"})
         write(box.inside, {folder + "".join(chance.choices("ab", k=250)): "" for _ in range(3000)})
         started = time.monotonic()
-        with pytest.raises(TimeoutError):
-            await asyncio.wait_for(box.save(), 2)
+        with pytest.raises(TimeoutError), anyio.fail_after(1):
+            await box.save()
         assert time.monotonic() - started < 15
-
-
-MATCHING = """
-import random, resource
-from orchestrator.config.workspace import WorkspaceSettings
-from orchestrator.guard.files.rules import Place, Rules
-
-rules, place = Rules(WorkspaceSettings()), Place()
-for level in range(4):
-    place = rules.enter(place, "", None, b"*a%s%d" % (b"?" * 40, level))
-before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-for _ in range(400):
-    rules.judge(place, "".join(random.choices("ab", k=250)), False)
-print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before)
-"""
-
-
-def test_short_ignore_files_cannot_fill_the_hosts_memory():
-    # By way of a shell, or the child would start with this process's high-water mark.
-    command = ["sh", "-c", '"$@"; exit', "sh", sys.executable, "-c", MATCHING]
-    assert int(subprocess.check_output(command)) < 30_000  # KiB

@@ -2,6 +2,7 @@
 
 import pytest
 
+from orchestrator.config.limits import Limits
 from orchestrator.errors import LimitError
 from orchestrator.wire import memory
 from tests.workspace.test_hostile_replies import impersonate
@@ -13,9 +14,9 @@ LONG_NAMES = """for n in itertools.count():
 
 async def test_an_endless_listing_is_stopped_by_the_budget(tmp_path, monkeypatch):
     monkeypatch.setattr(memory, "PATIENCE", 0)
-    async with opened(write(tmp_path / "host", {"a": "1\n"})) as box:
-        box.guest.memory._limit = 2**24
+    async with opened(write(tmp_path / "host", {"a": "1\n"}), Limits(host_memory=2**24)) as box:
         impersonate(box, b"", LONG_NAMES)
         with pytest.raises(LimitError, match=r"limits\.host_memory"):
             await box.save()
-        assert box.guest.memory not in memory._budget.held
+        with memory.Allocation(box.guest.memory) as half:  # so all of it was given back
+            await half.resize(2**23)

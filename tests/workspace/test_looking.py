@@ -8,8 +8,9 @@ from contextlib import suppress
 
 import pytest
 
+from orchestrator.guard.files import listing
 from orchestrator.workspace.changes import Changes
-from orchestrator.workspace.outbound import looking, scanner
+from orchestrator.workspace.outbound import keeping, scanner
 from tests.workspace.trees import Link, git, opened, write
 
 NAMES = ["a", "b", "c", "d.log"]
@@ -91,17 +92,24 @@ async def test_without_good_notes_it_looks_at_everything(tmp_path, monkeypatch, 
             box.guest.spawn_program = lambda _, top: box.guest.spawn(
                 [sys.executable, "-c", program, top]
             )
+        spawn, programs = box.guest.spawn_program, []
+
+        async def spawn_and_note(*arguments):
+            programs.append(await spawn(*arguments))
+            return programs[-1]
+
+        box.guest.spawn_program = spawn_and_note
         await box.save()
         if trouble == "killed":
-            box.keeper._looker._program.kill()
+            programs[0].kill()
         if trouble == "too many events":
-            monkeypatch.setattr(scanner, "_MAX_TOUCHED", 2)
+            monkeypatch.setattr(listing, "MAX_TOUCHED", 2)
         edits = dict.fromkeys(["a/b", "a/c", "d", "e"], "2")
         assert (await box.save(edits, afresh=False)).files == list(edits)
 
 
 async def test_packs_that_are_mostly_out_of_date_are_replaced(tmp_path, monkeypatch):
-    monkeypatch.setattr(looking, "_SPARE_BYTES", 0)
+    monkeypatch.setattr(keeping, "SPARE_BYTES", 0)
     async with opened(tmp_path) as box:
         for number in range(20):
             await box.save({"big": os.urandom(100_000), f"small-{number}": "x\n"}, afresh=False)

@@ -4,8 +4,8 @@ import sys
 
 import pytest
 
+from orchestrator.guard.files import listing
 from orchestrator.workspace.inbound.source import Source
-from orchestrator.workspace.outbound import scanner
 from tests.workspace.trees import configured, opened, write
 
 JUNK = {f"node_modules/{n % 7}/{n}.js": "" for n in range(200)}
@@ -32,7 +32,7 @@ async def test_a_flood_of_files_does_not_crowd_out_the_work(tmp_path, afresh, ju
 
 
 async def test_edits_are_kept_when_there_are_too_many_names_to_list(tmp_path, monkeypatch):
-    monkeypatch.setattr(scanner, "_SPARE_NAMES", 20)
+    monkeypatch.setattr(listing, "SPARE_NAMES", 20)
     async with opened(write(tmp_path, PROJECT), max_files=10) as box:
         await box.save({"early.py": "1"})
         changes = await box.save(JUNK | WORK | {"early.py": "2"}, afresh=False)
@@ -73,7 +73,7 @@ async def test_a_flood_that_fills_the_limit_exactly_does_not_cost_the_edit(tmp_p
 
 
 async def test_folders_that_cannot_be_read_do_not_pile_up(tmp_path, monkeypatch):
-    monkeypatch.setattr(scanner, "_SPARE_NAMES", 50)
+    monkeypatch.setattr(listing, "SPARE_NAMES", 50)
     async with opened(tmp_path, max_files=1) as box:
         unreadable(box, b"shut")
         for number in range(5):

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from orchestrator.errors import ConfigError, LimitError
-from orchestrator.workspace.inbound import source
+from orchestrator.workspace.inbound.selection import Selection
 from orchestrator.workspace.inbound.session import copy_in
 from tests.support.local_guest import local_guest
 from tests.workspace.trees import (
@@ -254,16 +254,15 @@ def test_links_are_copied_not_followed_and_special_files_are_passed_over(tmp_pat
 def test_a_link_swapped_in_after_the_walk_is_not_followed(tmp_path, monkeypatch):
     outside = write(tmp_path / "outside", {"a": "private"})
     top = write(tmp_path / "top", {"file": "", "folder/a": "", "pipe": "", "z/kept": ""})
-    select = source.select
+    walk = Selection.walk
 
-    def select_then_swap(*arguments):
-        chosen = select(*arguments)
+    def walk_then_swap(chosen):
+        walk(chosen)
         (top / "folder").rename(tmp_path / "moved")
         write(top, {"folder": Link(str(outside)), "file": Link(str(outside / "a")), "pipe": None})
         os.mkfifo(top / "pipe")
-        return chosen
 
-    monkeypatch.setattr(source, "select", select_then_swap)
+    monkeypatch.setattr(Selection, "walk", walk_then_swap)
     baseline = scan(top)
     assert list(baseline.files) == ["z/kept"]
     assert list(baseline.withheld) == ["file", "folder/a", "pipe"]

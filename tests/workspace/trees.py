@@ -109,13 +109,13 @@ class Box:
 
 
 @asynccontextmanager
-async def opened(source, **settings):
+async def opened(source, limits=None, **settings):
     """A workspace loaded from a folder or a Source, with a plain folder for the sandbox's side."""
     config, number = configured(**settings), next(_numbers)
     inside, run_folder = home() / f"inside-{number}", home() / "runs" / f"run-{number}"
     inside.mkdir()
     run_folder.mkdir(parents=True)
-    async with local_guest(inside) as guest:
+    async with local_guest(inside, limits) as guest:
         source = source if isinstance(source, Source) else Source.scan(source, config)
         space = await Workspace.load(guest, source, config)
         del source

@@ -5,7 +5,6 @@ entry and not what lies below it: whoever walks the tree carries a folder's fate
 """
 
 import functools
-import os
 from collections.abc import Iterable
 from contextlib import suppress
 from typing import cast
@@ -15,6 +14,7 @@ from pathspec.patterns.gitignore.spec import GitIgnoreSpecPattern
 
 from orchestrator.config.spelling import path_readings
 from orchestrator.errors import LimitError
+from orchestrator.guard.files.tree import encode
 
 _AND_ALL_BELOW = "(?:(?P<ps_d>/)|$)"  # how pathspec ends an expression
 
@@ -69,10 +69,10 @@ def compiled(text: bytes) -> Patterns:
     return _short(text) if len(text) <= _SHORT else _long(text)
 
 
-def stay_compiled(texts: list[bytes]) -> bool:
+def stay_compiled(texts: set[bytes]) -> bool:
     """Whether the caches hold all of these at once. If not, each path would compile them anew."""
-    long = sum(len(text) > _SHORT for text in set(texts))
-    return long <= _KEPT_LONG and len(set(texts)) - long <= _KEPT_SHORT
+    long = sum(len(text) > _SHORT for text in texts)
+    return long <= _KEPT_LONG and len(texts) - long <= _KEPT_SHORT
 
 
 def readings(glob: str) -> list[str]:
@@ -85,7 +85,7 @@ class Globs:
 
     def __init__(self, globs: Iterable[str]) -> None:
         meant = dict.fromkeys(each for glob in globs for each in (glob, *readings(glob)))
-        whole = [b"/" + os.fsencode(glob).lstrip(b"/") for glob in meant]
+        whole = [b"/" + encode(glob).lstrip(b"/") for glob in meant]
         parts = [glob.rstrip(b"/").split(b"/") for glob in whole]
         leading = [
             b"/".join(names[:end])
@@ -95,11 +95,10 @@ class Globs:
         self._whole = compiled(b"\n".join(whole)) if whole else None
         self._leading = compiled(b"\n".join(leading)) if leading else None
 
-    def match(self, path: bytes, is_folder: bool) -> bool:
-        return self._whole is not None and bool(self._whole.match(path, is_folder))
+    def match(self, path: str, is_folder: bool) -> bool:
+        return bool(self._whole and self._whole.match(encode(path), is_folder))
 
-    def reach_into(self, folder: bytes) -> bool:
+    def reach_into(self, folder: str) -> bool:
         """Whether something below this folder could match."""
-        if self._leading is None:
-            return False
-        return bool(self._leading.match(folder, True) or self._leading.match(folder + b"/x", True))
+        leading, path = self._leading, encode(folder)
+        return bool(leading and (leading.match(path, True) or leading.match(path + b"/x", True)))

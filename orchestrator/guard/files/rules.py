@@ -1,16 +1,22 @@
-"""Decides which paths belong to the workspace. The same rules hold going in and coming back."""
+"""Decides which paths belong to the workspace. The same rules hold going in and coming back.
 
-import os
-from dataclasses import dataclass, replace
-from typing import NamedTuple, Self
+A denial is `by` "withheld" if the user is told its reason, and otherwise "ignored" or "staging".
+"""
+
+from collections.abc import Container, Mapping
+from typing import NamedTuple
 
 from orchestrator.config.workspace import WorkspaceSettings
 from orchestrator.errors import LimitError
+from orchestrator.guard.files import names, withholding
 from orchestrator.guard.files.patterns import Globs, compiled, stay_compiled
+from orchestrator.guard.files.tree import encode, too_long
+from orchestrator.guard.verdict import ALLOW, Verdict
 from orchestrator.text import one_line
 
 MAX_IGNORE_FILE = 2**18  # the longest templates in common use are a tenth of this
 _MAX_IGNORE_TOTAL = 2**22
+_IGNORED = Verdict("deny", by="ignored")
 
 
 class Outer(NamedTuple):
@@ -21,18 +27,16 @@ class Outer(NamedTuple):
     text: str
 
 
-class _Level(NamedTuple):
-    patterns: bytes
-    prefix: bytes
-    skip: int
+# Bytecode appears wherever Python runs, cannot be reviewed, and would run on the host.
+# The others hold history and logins, as .git does.
+ALWAYS_IGNORED = Outer("", "__pycache__/\n.hg/\n.svn/\n.jj/\n.sl/\n")
 
 
-@dataclass(frozen=True)
-class Place:
-    """What a folder hands down to its entries."""
+class Place(NamedTuple):
+    """The standing of a path, which a folder hands down to its entries."""
 
-    levels: tuple[_Level, ...] = ()
-    """The ignore files in force, strongest first."""
+    levels: tuple[tuple[bytes, bytes, int], ...] = ()
+    """The ignore files in force, strongest first: patterns, prefix, length of their folder."""
     ignored: bool = False
     included: bool = False
     excluded: bool = False
@@ -42,20 +46,76 @@ class Place:
     def wanted(self) -> bool:
         return not self.excluded and (self.included or not self.ignored)
 
-    def _under(self, folder: str, outer: Outer) -> Self:
-        skip = len(os.fsencode(folder)) + bool(folder)
-        level = _Level(os.fsencode(outer.text), os.fsencode(outer.prefix), skip)
-        return replace(self, levels=(level, *self.levels))
 
-
-class Rules:
+class PathRules:
     """For one walk."""
 
-    def __init__(self, settings: WorkspaceSettings) -> None:
-        self._include = Globs(settings.include)
-        self._exclude = Globs(settings.exclude)
-        self._artifacts = Globs(settings.artifacts)
+    def __init__(self, settings: WorkspaceSettings, state: str = "") -> None:
+        """`state` is our own folder, with its keys and other people's runs, if it is inside."""
+        literal = "".join(f"\\{c}" if c in "\\*?[ " else c for c in state)
+        self._exclude = Globs(filter(None, [*settings.exclude, literal]))
+        self._include, self._artifacts = Globs(settings.include), Globs(settings.artifacts)
         self._allowance = _MAX_IGNORE_TOTAL
+
+    def admit(self, path: str, is_folder: bool, place: Place, tracked: Container[str]) -> Verdict:
+        """Whether a file goes in, for all that its name tells, or a folder is looked into."""
+        name = path.rpartition("/")[2]
+        if names.is_git(name):
+            return Verdict("deny", "git takes its name for .git", "withheld")
+        if is_folder and name.startswith(".orchestrator-apply-"):
+            return Verdict("deny", by="staging")
+        if too_long(path):
+            return Verdict("deny", "its path is too long", "withheld")
+        if not is_folder:
+            secret = self._unless_named(path, withholding.by_name(path))
+            if not secret.allowed:
+                return secret
+        wanted = self.may_hold_wanted(place, path) if is_folder else place.wanted
+        return ALLOW if wanted or (not place.excluded and path in tracked) else _IGNORED
+
+    def admit_listed(
+        self, folder: str, is_folder: Mapping[str, bool], tracked: Container[str]
+    ) -> Verdict:
+        """Not a .git under another name, such as .bare. One that git tracks is a test's fixture."""
+        is_git = "HEAD" in is_folder and is_folder.get("objects") and is_folder.get("refs")
+        if not (folder and is_git) or self._include.match(folder, False) or folder in tracked:
+            return ALLOW
+        return Verdict("deny", "a git repository's history and settings", "withheld")
+
+    def admit_content(self, top: str, path: str, data: bytes) -> Verdict:
+        return self._unless_named(path, withholding.by_content(f"{top}/{path}", data))
+
+    def _unless_named(self, path: str, verdict: Verdict) -> Verdict:
+        """A secret goes in if `include` matches that very file, and not only a folder above it."""
+        return ALLOW if verdict.allowed or self._include.match(path, False) else verdict
+
+    def may_hold_wanted(self, place: Place, folder: str) -> bool:
+        return place.wanted or (not place.excluded and self._include.reach_into(folder))
+
+    def may_hold_artifacts(self, place: Place, folder: str) -> bool:
+        return place.artifact or self._artifacts.reach_into(folder)
+
+    def place(self, above: Place, path: str, is_folder: bool) -> Place:
+        """The standing of one entry of the folder that `above` describes."""
+        flags = (
+            above.ignored or _ignored(above, encode(path), is_folder),
+            above.included or self._include.match(path, is_folder),
+            above.excluded or self._exclude.match(path, is_folder),
+            above.artifact or self._artifacts.match(path, is_folder),
+        )
+        return Place(above.levels, *flags) if any(flags) else above
+
+    def enter(self, place: Place, folder: str, outer: list[Outer] | None, own: bytes) -> Place:
+        """Add a folder's own .gitignore. With `outer`, it is a repository and starts afresh."""
+        files = [(own, b""), *((encode(e.text), encode(e.prefix)) for e in reversed(outer or []))]
+        added = [(text, way, len(encode(folder)) + bool(folder)) for text, way in files if text]
+        levels = (*added, *(place.levels if outer is None else ()))
+        if added and not stay_compiled({level[0] for level in levels}):
+            raise LimitError(
+                f"Too many ignore files apply to {one_line(folder or '.', 80)}. "
+                "Shorten or merge them, or leave the folder out with workspace.exclude."
+            )
+        return Place(levels, *place[1:])
 
     def charge(self, ignore_file: bytes) -> bytes:
         """Count an ignore file towards what one walk may compile."""
@@ -66,43 +126,6 @@ class Rules:
                 "Shorten them, or leave their folders out with workspace.exclude."
             )
         return ignore_file
-
-    def enter(self, place: Place, folder: str, outer: list[Outer] | None, own: bytes) -> Place:
-        """Add a folder's own .gitignore. With `outer`, it is a repository and starts afresh."""
-        if outer is not None:
-            place = replace(place, levels=())
-        for patterns in [*(outer or []), Outer("", os.fsdecode(own))]:
-            if patterns.text:
-                place = place._under(folder, patterns)
-                if not stay_compiled([level.patterns for level in place.levels]):
-                    raise LimitError(
-                        f"Too many ignore files apply to {one_line(folder or '.', 80)}. "
-                        "Shorten or merge them, or leave the folder out with workspace.exclude."
-                    )
-        return place
-
-    def judge(self, place: Place, text: str, is_folder: bool) -> Place:
-        """The standing of one entry of the folder that `place` describes."""
-        path = os.fsencode(text)
-        flags = (
-            place.ignored or _ignored(place, path, is_folder),
-            place.included or self._include.match(path, is_folder),
-            place.excluded or self._exclude.match(path, is_folder),
-            place.artifact or self._artifacts.match(path, is_folder),
-        )
-        return Place(place.levels, *flags) if any(flags) else place
-
-    def names(self, path: str) -> bool:
-        """Whether `include` matches this very file, and not only a folder above it."""
-        return self._include.match(os.fsencode(path), False)
-
-    def may_hold_wanted(self, place: Place, folder: str) -> bool:
-        return place.wanted or (
-            not place.excluded and self._include.reach_into(os.fsencode(folder))
-        )
-
-    def may_hold_artifacts(self, place: Place, folder: str) -> bool:
-        return place.artifact or self._artifacts.reach_into(os.fsencode(folder))
 
 
 def _ignored(place: Place, path: bytes, is_folder: bool) -> bool:

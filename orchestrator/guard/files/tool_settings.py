@@ -9,6 +9,8 @@ import unicodedata
 
 import re2
 
+from orchestrator.guard.verdict import ALLOW, Verdict
+
 MAX_SIZE = 2**16
 
 _NAME = (
@@ -36,26 +38,28 @@ _WORDS = re2.compile(r"(?:[a-z]{1,20}|[A-Z]{1,20})?(?:[A-Z]{1,4}[a-z]{2,20})*[0-
 _SETTING = re2.compile(r"\s*(?:[#;!].*|\[.*\]|[^\s=]+\s*=.*|[\w.-]+\s*:\s.*|[a-z_-]+|\s\S+|)\s*")
 
 
-def credential(data: bytes, *, wary: bool, lines: bool) -> str | None:
-    """Why this file must stay out, if it must.
+def judge(data: bytes, *, wary: bool, lines: bool) -> Verdict:
+    """Whether this file may go in.
 
     Be `wary` of a file that is a usual place for credentials: there, anything that could be a
     token is one. With `lines`, every line must be a setting, a section or a comment.
     """
     if len(data) > MAX_SIZE:
-        return "too large to check for credentials"
+        return Verdict("deny", "too large to check for credentials", "withheld")
     if b"\0" in data:
-        return "cannot be checked for credentials: save it as UTF-8"
+        return Verdict("deny", "cannot be checked for credentials: save it as UTF-8", "withheld")
     # A tool may take a pasted no-break space for a space.
     text = _VARIABLE.sub("", unicodedata.normalize("NFKC", data.decode("utf-8-sig", "replace")))
     if not wary:
         text = _SELDOM_SECRET.sub("", text)
     values = [value for pattern in _VALUES for value in pattern.findall(text)]
     if not all(map(_NO_VALUE.fullmatch, values)) or _LOGIN_IN_URL.search(text.replace("//:@", "")):
-        return "it holds a credential"
+        return Verdict("deny", "it holds a credential", "withheld")
     odd_word = not all(map(_WORDS.fullmatch, _WORD.findall(text)))
     if wary and (odd_word or _MAY_BE_SECRET.search(text)):
-        return "it may hold a credential"
+        return Verdict("deny", "it may hold a credential", "withheld")
     if lines and not all(map(_SETTING.fullmatch, text.splitlines())):
-        return "cannot be checked for credentials: a line is not a setting"
-    return None
+        return Verdict(
+            "deny", "cannot be checked for credentials: a line is not a setting", "withheld"
+        )
+    return ALLOW

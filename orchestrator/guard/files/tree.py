@@ -3,6 +3,7 @@
 A path is relative and joined by slashes, and none of its names is empty, "." or "..".
 """
 
+import sys
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -10,6 +11,8 @@ FILE, EXECUTABLE, LINK = 0o100644, 0o100755, 0o120000
 
 MAX_PATH = 2048  # half of PATH_MAX, which leaves room for the folder that the tree is put in
 MAX_DEPTH = 100  # a walk holds one descriptor and one stack frame for each level
+
+_ENCODING = sys.getfilesystemencoding()
 
 
 class Entry(NamedTuple):
@@ -53,6 +56,15 @@ def mode_of(permissions: int) -> int:
     return EXECUTABLE if permissions & 0o100 else FILE
 
 
+def encode(path: str) -> bytes:
+    """As `os.fsencode`, which a guard cannot import."""
+    return path.encode(_ENCODING, "surrogateescape")
+
+
+def decode(path: bytes) -> str:
+    return path.decode(_ENCODING, "surrogateescape")
+
+
 def join(folder: str, name: str) -> str:
     return f"{folder}/{name}" if folder else name
 
@@ -77,5 +89,5 @@ def folders_above(paths: Iterable[str]) -> set[str]:
 
 
 def too_long(path: str) -> bool:
-    size = len(path) if path.isascii() else len(path.encode(errors="surrogateescape"))
+    size = len(path) if path.isascii() else len(encode(path))
     return size > MAX_PATH or path.count("/") >= MAX_DEPTH

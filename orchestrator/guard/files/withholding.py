@@ -7,6 +7,7 @@ under any name. It does not search source code for secrets.
 import re
 
 from orchestrator.guard.files import tool_settings
+from orchestrator.guard.verdict import ALLOW, Verdict
 
 ENOUGH = tool_settings.MAX_SIZE + 1
 """How much of a large file `by_content` needs."""
@@ -30,7 +31,8 @@ _BY_NAME = {
     ),
 }
 _NAMES = {
-    reason: re.compile(rf"(?:^|/)(?:{names})\Z", re.DOTALL) for reason, names in _BY_NAME.items()
+    re.compile(rf"(?:^|/)(?:{names})\Z", re.DOTALL): Verdict("deny", reason, "withheld")
+    for reason, names in _BY_NAME.items()
 }
 # Nearly every path fails this test, which is many times quicker than the ones above.
 _SUSPECT = re.compile(r"/[._]|/id_|env|kube|credentials|\.(?:tfstate|key|p12|pfx|jks|ppk|kdbx)")
@@ -53,21 +55,21 @@ _KEY = re.compile(
 _KEY_FILE = re.compile(rb"\s*(?:-----BEGIN |\{|Bag Attributes)")
 
 
-def by_name(path: str) -> str | None:
-    """What kind of secret a file at this path is, if any."""
+def by_name(path: str) -> Verdict:
     path = path.lower()
     if not _SUSPECT.search(f"/{path}") or _TEMPLATE.search(path):
-        return None
-    return next((reason for reason, names in _NAMES.items() if names.search(path)), None)
+        return ALLOW
+    return next((verdict for names, verdict in _NAMES.items() if names.search(path)), ALLOW)
 
 
-def by_content(path: str, data: bytes) -> str | None:
+def by_content(path: str, data: bytes) -> Verdict:
+    """Give the whole path on the host, as the workspace itself may be .aws or .docker."""
     name = path.lower()
     if name.endswith(_SETTINGS_ENDS) and (kind := _SETTINGS.search(name)):
-        wary, lines = not kind["seldom"], bool(kind["lines"])
-        if reason := tool_settings.credential(data, wary=wary, lines=lines):
-            return reason
+        verdict = tool_settings.judge(data, wary=not kind["seldom"], lines=bool(kind["lines"]))
+        if not verdict.allowed:
+            return verdict
     key_file = _KEY_FILE.match(data, 0, 64) or path.endswith((".pem", ".key"))
-    if key_file and data.find(b"PRIVATE KEY", 0, _KEY_WINDOW) >= 0:
-        return "a private key" if _KEY.search(data, 0, _KEY_WINDOW) else None
-    return None
+    if key_file and b"PRIVATE KEY" in data[:_KEY_WINDOW] and _KEY.search(data, 0, _KEY_WINDOW):
+        return Verdict("deny", "a private key", "withheld")
+    return ALLOW

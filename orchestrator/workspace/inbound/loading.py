@@ -5,7 +5,7 @@ import os
 from orchestrator.guard.files.tree import Tree, ancestors, folders_above
 from orchestrator.store.baseline import Baseline, by_pack
 from orchestrator.store.store import Content
-from orchestrator.workspace.conversation import Conversation
+from orchestrator.workspace.conversation import Dialogue
 
 SIGNATURE = 24
 """The length of the guest's token for "this file as it is now". It means nothing to the host."""
@@ -24,7 +24,7 @@ _GIT_FILES = {
 }
 
 
-def send(talk: Conversation, content: Content, baseline: Baseline, files: Tree) -> dict[str, bytes]:
+def send(talk: Dialogue, content: Content, baseline: Baseline, files: Tree) -> dict[str, bytes]:
     """Put `files` in place, over the baseline's commit if it has one. Returns their signatures."""
     repository = baseline.commit is not None
     empty = [  # unless a resumed run has put a file in their place

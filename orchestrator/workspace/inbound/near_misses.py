@@ -14,7 +14,6 @@ from orchestrator.config.spelling import glob_for_regex, is_slip, paths_in, warn
 from orchestrator.config.workspace import WorkspaceSettings
 from orchestrator.guard.files.names import fold
 from orchestrator.guard.files.patterns import Globs, readings
-from orchestrator.guard.files.tree import ancestors
 from orchestrator.layout import WORKSPACE
 from orchestrator.text import some
 from orchestrator.workspace.inbound.selection import Selection
@@ -22,10 +21,10 @@ from orchestrator.workspace.inbound.selection import Selection
 _HOST_PATH = re.compile(r"~/|\$\{?(HOME|PWD)\b|[A-Za-z]:/|/(Users|home)/")
 
 
-def settle(chosen: Selection, settings: WorkspaceSettings) -> None:
-    """Take the near misses of `exclude` out of `chosen`, and warn of every doubt."""
+def find(chosen: Selection, settings: WorkspaceSettings) -> set[str]:
+    """The near misses of `exclude`. It warns of those, and of every other doubt."""
     if not (settings.exclude or settings.include):
-        return
+        return set()
     # Each path with whether it may be a folder.
     inside = dict.fromkeys(chosen.files + chosen.links, False) | dict.fromkeys(chosen.folders, True)
     outside = dict.fromkeys([*chosen.ignored, *chosen.withheld], True)
@@ -56,10 +55,7 @@ def settle(chosen: Selection, settings: WorkspaceSettings) -> None:
                 f"workspace.include has {glob!r}, which does not name {some(list(near))}. "
                 + _mend(glob, wider, near)
             )
-    if missed:
-        for paths in (chosen.files, chosen.links, chosen.folders):
-            paths[:] = [path for path in paths if missed.isdisjoint([path, *ancestors(path)])]
-        chosen.ignored += sorted(missed)
+    return missed
 
 
 def _meant(glob: str, top: Path) -> list[str]:
@@ -83,13 +79,13 @@ def _deeper(globs: list[str]) -> list[str]:
 
 def _matches(glob: str, paths: dict[str, bool]) -> bool:
     globs = Globs([glob])
-    return any(globs.match(os.fsencode(path), folder) for path, folder in paths.items())
+    return any(globs.match(path, folder) for path, folder in paths.items())
 
 
 def _named(wider: list[str], paths: dict[str, bool]) -> dict[str, bool]:
     """The paths that these globs name, whatever their case and however accents are composed."""
     globs = Globs(map(fold, wider))
-    return {p: folder for p, folder in paths.items() if globs.match(os.fsencode(fold(p)), folder)}
+    return {p: folder for p, folder in paths.items() if globs.match(fold(p), folder)}
 
 
 def _mend(glob: str, wider: list[str], near: dict[str, bool]) -> str:

@@ -1,33 +1,28 @@
 """One sandbox's workspace, as it is copied in."""
 
-from __future__ import annotations
-
 import logging
 import os
 import posixpath
 import tempfile
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Self
+from typing import Self
 
+from orchestrator.config import SandboxConfig
 from orchestrator.errors import LimitError
-from orchestrator.guard.files import withholding
 from orchestrator.store import store
 from orchestrator.store.baseline import Baseline
+from orchestrator.store.saves import Save
 from orchestrator.text import some
 from orchestrator.wire.guest import Guest
-from orchestrator.workspace.conversation import Conversation, converse
+from orchestrator.workspace.conversation import Dialogue, talk_to
 from orchestrator.workspace.inbound import loading
-from orchestrator.workspace.inbound.selection import Selection, select
-from orchestrator.workspace.inbound.source import Source, read_files
+from orchestrator.workspace.inbound.selection import Selection
+from orchestrator.workspace.inbound.source import Source
 from orchestrator.workspace.nofollow import open_folder
 from orchestrator.workspace.outbound.keeping import Keeper
 from orchestrator.workspace.outbound.picture import Picture
-
-if TYPE_CHECKING:
-    from orchestrator.config import SandboxConfig
 
 log = logging.getLogger(__name__)
 
@@ -36,15 +31,17 @@ class Workspace:
     def __init__(
         self, guest: Guest, source: Source, config: SandboxConfig, at_start: Callable[[], Picture]
     ) -> None:
-        self.folder = source.folder
-        self.withheld = source.baseline.withheld
-        """Secrets and files that could not be copied, each with the reason."""
-        self.ignored = source.baseline.ignored
-        self.file_count = len(source.baseline.files)
+        baseline = source.baseline
+        self.folder, self.withheld, self.ignored = (
+            source.folder,
+            baseline.withheld,
+            baseline.ignored,
+        )
+        self.file_count = len(baseline.files)
         self.resumes = [run.name for run in source.earlier.lineage] if source.earlier else []
         """The runs whose files it started from."""
-        self._guest, self._source, self._settings = guest, source, config.workspace
-        self._at_start = at_start
+        self._baseline, self._name, self._claim = baseline, source.name, source.claim
+        self._keeper = partial(Keeper, guest, baseline, config.workspace, at_start)
 
     @classmethod
     async def load(cls, guest: Guest, source: Source, config: SandboxConfig) -> Self:
@@ -53,23 +50,26 @@ class Workspace:
         if baseline.commit is None and not (earlier and earlier.changes):
             return cls(guest, source, config, partial(Picture.at_start, {}, {}, {}))
 
-        def send(talk: Conversation) -> Callable[[], Picture]:
+        @store.storing()
+        def send(talk: Dialogue) -> Callable[[], Picture]:
             files = baseline.files
             if earlier:
                 files = {p: entry for p, entry in files.items() if p not in earlier.changes}
                 files |= {p: new for p, (_, new) in earlier.changes.items() if new}
             content = earlier.content if earlier else store.Content(store.shared())
-            with store.storing():
-                _require_room(baseline, content, config)
-                signatures = loading.send(talk, content, baseline, files)
+            _require_room(baseline, content, config)
+            signatures = loading.send(talk, content, baseline, files)
             return partial(Picture.at_start, baseline.files, files, signatures)
 
-        return cls(guest, source, config, await converse(guest, "workspace_load", guest.cwd, send))
+        async with await guest.spawn_program("workspace_load", guest.cwd) as program:
+            return cls(guest, source, config, await talk_to(program, send))
 
     def keeper(self, run_folder: Path) -> Keeper:
         """What saves this workspace in a run's folder. Ask for one only."""
-        source, self._source = self._source, replace(self._source, claim=None)
-        return Keeper(self._guest, source, self._settings, run_folder, self._at_start)
+        inner = [folder for folder in self._baseline.scopes if folder]
+        save = Save(run_folder, self.folder, self._name, self._baseline.head, inner, self.resumes)
+        claim, self._claim = self._claim, None
+        return self._keeper(save, claim)
 
 
 async def copy_in(
@@ -81,16 +81,15 @@ async def copy_in(
     settings = config.workspace.model_copy(update={"include": (), "exclude": (), "artifacts": ()})
     is_file = path.is_file()
 
-    def send(talk: Conversation) -> None:
+    def send(talk: Dialogue) -> None:
         top = path.parent if is_file else path
         with open_folder(top) as root, store.storing(), tempfile.TemporaryDirectory() as packs:
-            if not is_file:
-                chosen = select(root, top, settings)
-            elif secret := withholding.by_name(str(path)):
-                chosen = Selection(top, withheld={path.name: secret})
+            chosen = Selection(root, top, settings)
+            if is_file:
+                chosen.pick(path.name)
             else:
-                chosen = Selection(top, files=[path.name])
-            files = read_files(root, chosen, store.Shelf(Path(packs)), settings)
+                chosen.walk()
+            files = chosen.read(store.Shelf(Path(packs)))
             if is_file:
                 files = {posixpath.basename(destination): entry for entry in files.values()}
             if chosen.withheld:
@@ -98,7 +97,8 @@ async def copy_in(
             loading.send(talk, store.Content(Path(packs)), Baseline(files, chosen.folders), files)
 
     folder = posixpath.dirname(destination) if is_file else destination
-    await converse(guest, "workspace_load", folder, send)
+    async with await guest.spawn_program("workspace_load", folder) as program:
+        await talk_to(program, send)
 
 
 def _require_room(baseline: Baseline, content: store.Content, config: SandboxConfig) -> None:

@@ -4,33 +4,28 @@ The folder is read here and never again until `apply`, so the record and the san
 bytes even if the user goes on working.
 """
 
-from __future__ import annotations
-
 import logging
 import os
 import threading
+from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Self
+from typing import Self
 
+from orchestrator.config import SandboxConfig
 from orchestrator.config.paths import home
 from orchestrator.config.workspace import WorkspaceSettings
 from orchestrator.errors import ConfigError
-from orchestrator.guard.files import withholding
-from orchestrator.guard.files.rules import Rules
-from orchestrator.guard.files.tree import LINK, Entry, mode_of
+from orchestrator.guard.files.rules import ALWAYS_IGNORED
 from orchestrator.store import claims, packs, store
 from orchestrator.store.baseline import Baseline
-from orchestrator.store.packer import LARGE, Packer
 from orchestrator.store.saves import Save
 from orchestrator.text import one_line, some
+from orchestrator.workspace.checkout.git import GitFailed, Scratch
+from orchestrator.workspace.checkout.repository import peek
 from orchestrator.workspace.inbound import near_misses
-from orchestrator.workspace.inbound.history import pack_history
-from orchestrator.workspace.inbound.selection import ALWAYS_IGNORED, Selection, select, too_large
-from orchestrator.workspace.nofollow import Root, open_folder
-
-if TYPE_CHECKING:
-    from orchestrator.config import SandboxConfig
+from orchestrator.workspace.inbound.selection import Selection, too_large
+from orchestrator.workspace.nofollow import open_folder
 
 log = logging.getLogger(__name__)
 
@@ -55,16 +50,17 @@ class Source:
         if folder is None:
             return cls(None, Baseline(scopes={"": [ALWAYS_IGNORED]}))
         folder = Path(os.path.realpath(folder))
-        with open_folder(folder) as root, store.storing():
-            chosen = select(root, folder, _without_home(config.workspace, folder))
-            near_misses.settle(chosen, config.workspace)
+        with open_folder(folder) as root, store.storing(), ExitStack() as unless_done:
+            chosen = Selection(root, folder, config.workspace, _state_inside(folder))
+            chosen.walk()
+            chosen.leave_out(near_misses.find(chosen, config.workspace))
             claim = store.Claim()
-            with claim.released_on_failure():
-                files = read_files(root, chosen, claim, config.workspace)
-                baseline = _commit(chosen, files, claim, config.workspace)
-                name = claim.put(baseline.encode(), ".json")
+            unless_done.callback(claim.release)
+            baseline = _commit(chosen, claim, config.workspace)
+            name = claim.put(baseline.encode(), ".json")
+            unless_done.pop_all()
         if claim.written:  # the sandbox need not wait for the disk
-            threading.Thread(target=claim.flush, name="workspace-flush", daemon=True).start()
+            threading.Thread(target=store.flush, args=[claim.written], daemon=True).start()
         if baseline.ignored:
             log.info("Left out as ignored: %s.", some(baseline.ignored))
         return cls(folder, baseline, name, claim=claim)
@@ -80,9 +76,12 @@ class Source:
             )
         if save.baseline is None:
             return replace(cls.scan(None, config), earlier=save)
-        with store.storing(), (claim := store.Claim()).released_on_failure():
+        with store.storing(), ExitStack() as unless_done:
+            claim = store.Claim()
+            unless_done.callback(claim.release)
             claim.keep(claims.needed_by(run_folder))
             baseline = Baseline.stored(save.baseline)
+            unless_done.pop_all()
         return cls(save.folder, baseline, save.baseline, save, claim)
 
     def release(self) -> None:
@@ -91,74 +90,26 @@ class Source:
             self.claim.release()
 
 
-def read_files(
-    root: Root, chosen: Selection, shelf: store.Shelf, settings: WorkspaceSettings
-) -> dict[str, Entry]:
-    """Store the chosen files. Any that prove secret or unreadable join `chosen.withheld`."""
-    packer, rules, allowance = Packer(shelf), Rules(settings), settings.max_size
-    for path in chosen.files:
-        try:
-            descriptor, status = root.descriptor(path)
-        except OSError as error:
-            chosen.withheld[path] = f"unreadable: {error.strerror}"
-            continue
-        try:
-            allowance -= status.st_size
-            if allowance < 0:
-                raise too_large(f"{settings.max_size:,} bytes", "max_size")
-            wanted = status.st_size if status.st_size <= LARGE else withholding.ENOUGH
-            if len(data := os.pread(descriptor, wanted, 0)) < wanted:
-                raise EOFError
-            # By its whole path, as the folder itself may be .aws or .docker.
-            secret = withholding.by_content(f"{chosen.top}/{path}", data)
-            if secret and not rules.names(path):
-                chosen.withheld[path] = secret
-            elif status.st_size <= LARGE:
-                packer.add(path, mode_of(status.st_mode), data)
-            else:
-                with open(descriptor, "rb", closefd=False) as file:
-                    packer.add_large(path, mode_of(status.st_mode), file, status.st_size)
-        except EOFError:
-            raise ConfigError(f"{one_line(path)} shrank while it was read. Try again.") from None
-        finally:
-            os.close(descriptor)
-    for path in chosen.links:
-        try:
-            target = root.target(path)
-        except OSError as error:
-            chosen.withheld[path] = f"unreadable: {error.strerror}"
-        else:
-            packer.add(path, LINK, target)
-    return dict(sorted(packer.finish().items()))
-
-
-def _without_home(settings: WorkspaceSettings, folder: Path) -> WorkspaceSettings:
-    """Our own state, with its keys and other people's runs, never goes in."""
-    state = home().resolve()
-    if state == folder:
+def _state_inside(folder: Path) -> str:
+    if (state := home().resolve()) == folder:
         raise ConfigError("The workspace is ORCHESTRATOR_HOME itself. Choose another folder.")
-    if not state.is_relative_to(folder):
-        return settings
-    literal = "".join(f"\\{c}" if c in "\\*?[ " else c for c in str(state.relative_to(folder)))
-    return settings.model_copy(update={"exclude": (*settings.exclude, literal)})
+    return str(state.relative_to(folder)) if state.is_relative_to(folder) else ""
 
 
-def _commit(
-    chosen: Selection, files: dict[str, Entry], shelf: store.Shelf, settings: WorkspaceSettings
-) -> Baseline:
-    repository = chosen.repository
+def _commit(chosen: Selection, shelf: store.Shelf, settings: WorkspaceSettings) -> Baseline:
+    files, repository = chosen.read(shelf), chosen.repository
     head = repository.head() if repository else None
-    git_packs, shallow, parent = [], "", ""
+    history, shallow, parent = [], b"", ""
     if settings.history and repository:
         if repository.way_to(chosen.top):
             raise ConfigError(
                 "workspace.history would send in files from outside the workspace, which is a "
                 f"subfolder. Use {one_line(str(repository.top))} as the workspace, or turn it off."
             )
-        repository.objects("workspace.history")
+        objects = repository.objects("workspace.history")
         if head:
-            history, shallow = pack_history(repository, head, shelf, settings.max_size)
-            git_packs, parent = [history], f"parent {head}\n"
+            shallow, parent = peek(repository.common, "shallow", 2**20), f"parent {head}\n"
+            history = [_pack_history(objects, head, shallow, shelf, settings.max_size)]
     pack = packs.Pack()
     tree = packs.add_trees(pack, files).hex()
     text = f"tree {tree}\n{parent}author {_SIGNATURE}\ncommitter {_SIGNATURE}\n\nBaseline\n"
@@ -172,6 +123,27 @@ def _commit(
         pointers=chosen.pointers,
         head=head,
         commit=commit.hex(),
-        git_packs=[*git_packs, shelf.put_pack(pack)],
-        shallow=shallow,
+        git_packs=[*history, shelf.put_pack(*pack.finish())],
+        shallow=shallow.decode(errors="replace"),
     )
+
+
+def _pack_history(objects: Path, head: str, shallow: bytes, shelf: store.Shelf, limit: int) -> str:
+    """The commits that lead to HEAD: no other branch, stash, remote, hook or setting."""
+    # With one thread the same history gives the same bytes, and so is stored once.
+    command = ["pack-objects", "--revs", "--stdout", "--delta-base-offset", "--threads=1"]
+    try:
+        with Scratch() as git, shelf.draft() as draft, draft.open("w+b") as file:
+            git.borrow(objects)
+            (git.folder / "shallow").write_bytes(shallow)
+            git.run(*command, stdin=f"{head}\n".encode(), stdout=file)
+            if draft.stat().st_size > limit:
+                raise too_large(f"{limit:,} bytes of history", "max_size")
+            file.seek(0)
+            git.run("index-pack", "--stdin", "history.pack", stdin=file)
+            return shelf.put_pack(draft, (git.folder / "history.idx").read_bytes())
+    except GitFailed as error:
+        raise ConfigError(
+            f"Cannot copy the git history: {error.reason}. A partial clone lacks some of it; "
+            "make a full clone, or turn workspace.history off."
+        ) from None

@@ -1,62 +1,71 @@
-"""Turns pictures of a sandbox's workspace into saves in its run's folder.
+"""Follows a sandbox's workspace from picture to picture, and keeps them as its run's saves.
 
-Looking is quick, and storing waits for the disk, so the two are separate steps that may overlap.
+One program stays in the sandbox and notes what is touched, so a look costs what changed. A new
+program knows of nothing, so its first look is at everything. Looking is quick, and keeping waits
+for the disk, so the two are separate steps that may overlap.
 """
 
-import asyncio
 import itertools
 import logging
 import time
+import weakref
 from collections import deque
 from collections.abc import Callable
-from dataclasses import replace
-from pathlib import Path
-from typing import TypeVar
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, replace
+
+import anyio
 
 from orchestrator.config.workspace import WorkspaceSettings
+from orchestrator.errors import LimitError, SandboxError
+from orchestrator.guard.files.listing import AnswerChecks
 from orchestrator.guard.files.screening import screen
+from orchestrator.guard.verdict import Denied
 from orchestrator.store import store
+from orchestrator.store.baseline import Baseline
 from orchestrator.store.saves import Checkpoint, Save, packs_of
+from orchestrator.tasks import in_thread
 from orchestrator.text import some
 from orchestrator.wire.guest import Guest
+from orchestrator.wire.process import Process
 from orchestrator.workspace.changes import Changes
-from orchestrator.workspace.inbound.source import Source
+from orchestrator.workspace.conversation import Dialogue, talk_to
+from orchestrator.workspace.delivery.applied import Applied
 from orchestrator.workspace.outbound import artifacts
-from orchestrator.workspace.outbound.looking import Looker
+from orchestrator.workspace.outbound.capture import Capture
 from orchestrator.workspace.outbound.picture import Picture
+from orchestrator.workspace.outbound.scanner import Scanner
 
 log = logging.getLogger(__name__)
 
-T = TypeVar("T")
+SPARE_BYTES = 2**26
+"""What a picture's packs may hold beyond twice its size, before its files are packed anew."""
 _MAX_LEFT_OUT = 1000
 _READERS_SECONDS = 10  # content outlasts its save by this much, for a `diff` of a live run
 
 
+@dataclass(eq=False, repr=False)
 class Keeper:
-    def __init__(
-        self,
-        guest: Guest,
-        source: Source,
-        settings: WorkspaceSettings,
-        run_folder: Path,
-        at_start: Callable[[], Picture],
-    ) -> None:
-        earlier = source.earlier
-        self.save = Save(
-            run_folder,
-            folder=source.folder,
-            baseline=source.name,
-            head=source.baseline.head,
-            repositories=[folder for folder in source.baseline.scopes if folder],
-            resumes=[earlier.run_folder.name, *earlier.resumes] if earlier else [],
-        )
+    _guest: Guest
+    _baseline: Baseline
+    _settings: WorkspaceSettings
+    _at_start: Callable[[], Picture]
+    save: Save
+    _claim: store.Claim | None
+    """Keeps the baseline in the store until the run's first save does."""
+
+    def __post_init__(self) -> None:
         self.changes = Changes(self.save)
         """As of the last save."""
-        self._source = source
-        self._looker = Looker(guest, source.baseline, settings, self.save, at_start)
+        self._packs = packs_of(self.save.run_folder)
+        self._program: Process | None = None
+        self._seen: Picture | None = None
         self._saved: Picture | None = None
+        self._pack_sizes: dict[str, int] = {}
+        # The packs that each picture and each `Changes` needs while it lives.
+        self._in_use = weakref.WeakKeyDictionary[object, set[str]]()
         self._recent: deque[tuple[float, Changes]] = deque()
-        self._looking, self._keeping = asyncio.Lock(), asyncio.Lock()
+        self._looking, self._keeping = anyio.Lock(fast_acquire=True), anyio.Lock(fast_acquire=True)
 
     async def look(self, *, afresh: bool = False, thorough: bool = False) -> Picture:
         """See the files as they are now. `afresh` lists every folder, touched or not.
@@ -65,7 +74,17 @@ class Keeper:
         every file to find those too, which the last look of a run should.
         """
         async with self._looking:
-            return await self._looker.look(afresh=afresh or thorough, thorough=thorough)
+            # A resumed run starts with the packs of the earlier one, which may be removed.
+            repack = self._seen is None or self._is_wasteful(self._seen)
+            try:
+                if self._program and not (afresh or thorough or repack):
+                    with suppress(SandboxError):  # the agent may have killed it
+                        return await self._look(Capture.touched, thorough, repack)
+                return await self._look(Capture.whole, thorough, repack)
+            except Denied:
+                picture = await self._look(Capture.known, thorough, repack)
+                self._stop()
+                return picture
 
     async def keep(self, picture: Picture, checkpoint: Checkpoint | None = None) -> Changes:
         """Make a picture the run's save. If this fails, the last save stands."""
@@ -75,9 +94,9 @@ class Keeper:
             while self._recent[0][0] < time.monotonic() - _READERS_SECONDS:
                 self._recent.popleft()
             try:
-                await _in_thread(lambda: self._keep(picture, checkpoint))
+                await in_thread(self._keep, picture, checkpoint)
             finally:
-                self._looker.in_use[self.changes] = self.save.packs
+                self._in_use[self.changes] = self.save.packs
             # What cannot be read is often a passing matter, so only the last save speaks of it.
             news = {path: why for path, why in picture.no_room.items() if path not in told}
             if news := news | ({} if checkpoint else picture.unread):
@@ -88,9 +107,64 @@ class Keeper:
         """Drop content that no save, and no `Changes` still in use, needs. Looks do this too."""
         async with self._looking:
             self._recent.clear()
-            needed = list(self._looker.in_use.values())
-            await _in_thread(lambda: self._looker.tidy(needed))
+            await in_thread(self._tidy, list(self._in_use.values()))
 
+    async def _look(
+        self, way: Callable[[Capture], Picture], thorough: bool, repack: bool
+    ) -> Picture:
+        """Raises `Denied` only where there are too many names, and `Capture.known` may yet do."""
+        if not self._program or way is not Capture.touched:
+            self._stop()
+            self._program = await self._guest.spawn_program("workspace_scan", self._guest.cwd)
+        needed = list(self._in_use.values())
+
+        @store.storing()
+        def take(talk: Dialogue) -> Picture:
+            self._tidy(needed)
+            shelf, checks = store.Shelf(self._packs), AnswerChecks(self._settings)
+            before = self._seen or self._at_start()
+            facts = self.save.content, self._settings, self._baseline, before
+            anew = before.brought if repack else {}
+            with ExitStack() as unless_done:
+                unless_done.callback(self._tidy, needed, always=True)
+                picture = way(Capture(Scanner(talk, checks), shelf, *facts, thorough, anew))
+                packs = (file for file in shelf.written if file.suffix == ".pack")
+                self._pack_sizes |= {pack.stem: pack.stat().st_size for pack in packs}
+                checks.gathered([*picture.folders, *picture.unread, *picture.brought], picture.size)
+                unless_done.pop_all()
+            return picture
+
+        program, self._program = self._program, None  # a failure closes it
+        try:
+            self._seen = await talk_to(program, take)
+        except Denied as denied:
+            if denied.verdict.by == "max_files" and way is not Capture.known:
+                raise
+            error = SandboxError if denied.verdict.by == "forged" else LimitError
+            raise error(denied.verdict.reason) from None
+        self._program, self._in_use[self._seen] = program, self._seen.packs
+        return self._seen
+
+    def _stop(self) -> None:
+        if self._program:
+            self._program.close()
+        self._program = None
+
+    def _is_wasteful(self, picture: Picture) -> bool:
+        """A pack stays whole for as long as one file in it is current."""
+        stored = sum(self._pack_sizes.get(pack, 0) for pack in picture.packs)
+        return stored > 2 * picture.size + SPARE_BYTES
+
+    @store.storing()
+    def _tidy(self, needed: list[set[str]], *, always: bool = False) -> None:
+        """Drop the packs that nothing needs. This must not overlap a look."""
+        wanted = set[str]().union(*needed)
+        if always or self._pack_sizes.keys() - wanted:
+            wanted |= Applied.read(self.save.run_folder).packs
+            store.prune(self._packs, wanted)
+            self._pack_sizes = {pack: n for pack, n in self._pack_sizes.items() if pack in wanted}
+
+    @store.storing()
     def _keep(self, picture: Picture, checkpoint: Checkpoint | None) -> None:
         before = self.save
         save = before if picture is self._saved else self._describe(picture)
@@ -99,14 +173,11 @@ class Keeper:
         if self._saved and save == before:
             self._saved = picture
             return
-        if self._saved is None and (name := self._source.name):  # the run now keeps its baseline
-            claim = "".join(f"{each}\n" for each in [name, *self._source.baseline.packs])
-            store.replace_durably(save.run_folder / store.RUN_CLAIM, claim.encode())
-            self._source = replace(self._source, claim=None)
+        if self._saved is None and save.baseline:
+            store.claim_for_run(save.run_folder, save.baseline, self._baseline.packs)
+            self._claim = None
         if files_changed:
-            shelf = store.Shelf(packs_of(save.run_folder))
-            shelf.written = [f"{pack}.pack" for pack in save.packs - before.packs]
-            shelf.flush()
+            store.flush([self._packs / f"{pack}.pack" for pack in save.packs - before.packs])
         save.write()
         self.save, self._saved = save, picture
         if files_changed:
@@ -116,17 +187,8 @@ class Keeper:
     def _describe(self, picture: Picture) -> Save:
         save, changes = self.save, picture.changes
         if changes != save.changes:
-            held = screen(self._source.baseline, changes, save.content.read)
+            held = screen(self._baseline, changes, save.content.read)
             save = replace(save, changes=changes, held=held)
         left_out = itertools.islice((picture.no_room | picture.unread).items(), _MAX_LEFT_OUT)
         kept = dict(artifacts.acceptable(picture.artifacts))
         return replace(save, artifacts=kept, left_out=dict(left_out))
-
-
-async def _in_thread(work: Callable[[], T]) -> T:
-    """Even if this is cancelled, the work is over before the next can begin."""
-    working = asyncio.ensure_future(asyncio.to_thread(store.storing()(work)))
-    try:
-        return await asyncio.shield(working)
-    finally:
-        await asyncio.wait([working])

@@ -13,7 +13,7 @@ from orchestrator.guard.files.tree import Change, Entry, Tree, folders_above, pa
 
 
 class Known(NamedTuple):
-    """A file whose content the host holds."""
+    """A file whose content the host has."""
 
     entry: Entry
     signature: bytes = b""

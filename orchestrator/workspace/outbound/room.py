@@ -11,23 +11,19 @@ from orchestrator.config.workspace import WorkspaceSettings
 from orchestrator.guard.files.tree import ancestors, parent
 
 
-class Room:
-    def __init__(self, settings: WorkspaceSettings, taken: Collection[int]) -> None:
-        """`taken` holds the size of each file that has its place already."""
-        self._files = settings.max_files - len(taken)
-        self._bytes = settings.max_size - sum(taken)
-
-    def refused(self, sizes: Mapping[str, int]) -> dict[str, str]:
-        """The files that do not fit, each with the setting that it would pass."""
-        if len(sizes) <= self._files and sum(sizes.values()) <= self._bytes:
-            return {}
-        refused, files, size = {}, self._files, self._bytes
-        for path in _loneliest_first(sizes):
-            if files <= 0 or sizes[path] > max(size, 0):
-                refused[path] = "max_files" if files <= 0 else "max_size"
-            else:
-                files, size = files - 1, size - sizes[path]
-        return refused
+def refused(
+    sizes: Mapping[str, int], taken: Collection[int], settings: WorkspaceSettings
+) -> dict[str, str]:
+    """The files that do not fit beside those of the sizes `taken`, each with the limit passed."""
+    found, files, size = {}, settings.max_files - len(taken), settings.max_size - sum(taken)
+    if len(sizes) <= files and sum(sizes.values()) <= size:
+        return {}
+    for path in _loneliest_first(sizes):
+        if files <= 0 or sizes[path] > max(size, 0):
+            found[path] = "max_files" if files <= 0 else "max_size"
+        else:
+            files, size = files - 1, size - sizes[path]
+    return found
 
 
 def in_brief(refused: Mapping[str, str], old_folders: Collection[str]) -> dict[str, str]:
