@@ -14,13 +14,14 @@ from urllib.parse import unquote, urlsplit
 from orchestrator.config.gateway import GatewaySettings
 from orchestrator.config.hosts import address_of, canonical_host
 from orchestrator.config.workspace import WorkspaceSettings
-from orchestrator.errors import OrchestratorError
 from orchestrator.gateway.refusal import Refusal
+from orchestrator.guard.files.listing import SLACK, AnswerChecks
 from orchestrator.guard.model.screen import screen
 from orchestrator.guard.network import hello, paths, request
 from orchestrator.guard.strict_json import parse_object
+from orchestrator.guard.verdict import Denied
 from orchestrator.wire import frames as framing
-from orchestrator.workspace.outbound.scanner import SLACK, Asked, Scanner
+from orchestrator.workspace.outbound.scanner import Asked, Scanner
 
 _GATEWAY, _WORKSPACE = GatewaySettings(), WorkspaceSettings(max_files=10, max_size=1000)
 
@@ -115,16 +116,15 @@ def workspace(data):
             raise EOFError
         return taken
 
-    scanner = Scanner(SimpleNamespace(take=take, say=len, allow=float, keep=int), _WORKSPACE)
-    with contextlib.suppress(OrchestratorError, EOFError):
+    talk = SimpleNamespace(take=take, say=len, allow=float, reserve=int)
+    scanner = Scanner(talk, AnswerChecks(_WORKSPACE))
+    shelf = SimpleNamespace(put_pack=lambda *_: "")
+    with contextlib.suppress(Denied, EOFError):
         if listing := scanner.list({"": Asked({}, only=False)})[""]:
             names = [*listing.folders, *listing.files]
             assert len(set(names)) == len(names)
             for name in [*names, *listing.gone]:
                 assert posixpath.split(posixpath.normpath(f"/top/{name}")) == ("/top", name)
-            total = 0
-            for _, reply in scanner.read(dict.fromkeys(listing.files)):
-                if reply.outcome == "content":
-                    total += len(scanner.content(reply))
-                    scanner.intact()
+            found, _ = scanner.fetch(dict.fromkeys(listing.files), shelf)
+            total = sum(entry.size for entry, _ in found.values())
             assert total <= SLACK * _WORKSPACE.max_size
