@@ -70,7 +70,8 @@ async def box(tmp_path):
 
 
 @pytest.mark.parametrize("attack", ATTACKS)
-async def test_a_forged_reply_is_refused(box, attack):
+async def test_a_forged_reply_is_refused(box, monkeypatch, attack):
+    monkeypatch.setattr("orchestrator.guard.files.listing.SPARE_NAMES", 1000)
     reply, complaint, *then = ATTACKS[attack]
     before = read(box.run_folder)
     impersonate(box, reply, *then)

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+from pathlib import Path
 
 import pytest
 from hypothesis import Phase, given, settings
@@ -220,7 +221,10 @@ def some_checkout(random, top, scope):
     my_git(write(top, files), "init", "-q", "-b", "main")
     my_git(top, "add", ".")
     for key, value in (values | FILTERS | {"core.attributesFile": top / ".git/more"}).items():
-        my_git(top, "config", "--local" if key == "core.fileMode" else scope, key, value)
+        local = scope == "--local" or key == "core.fileMode"
+        section, _, name = key.rpartition(".")
+        with (top / ".git/config" if local else Path.home() / ".gitconfig").open("a") as file:
+            file.write(f'[{section}]\n{name} = "{value}"\n')
     if random.random() < 0.7:  # or else the rules come after the files
         my_git(write(top, rules), "-c", "core.safecrlf=false", "add", ".")
         my_git(top, "-c", "core.safecrlf=false", "add", "--renormalize", ".")
