@@ -21,7 +21,7 @@ from pathlib import Path
 from benchmarks.setting import clean_state
 from orchestrator import Sandbox, SandboxConfig
 from orchestrator.backends.docker import engine
-from orchestrator.store import store
+from orchestrator.store import shelves
 
 FILE_SIZE = 10_000
 
@@ -66,12 +66,12 @@ async def measure(folder: Path, files: int, runtime: str, rounds: int) -> str:
         image = box.isolation.image
     tar, first = [], []
     for _ in range(rounds):
-        shutil.rmtree(store.shared(), ignore_errors=True)
+        shutil.rmtree(shelves.shared(), ignore_errors=True)
         os.sync()
         tar.append(copy_with_tar(top, image, runtime))
         first.append((await one_run(top, config))[0])
     again = [await one_run(top, config) for _ in range(9 if rounds > 1 else 1)]
-    stored = sum(file.stat().st_size for file in store.shared().iterdir())
+    stored = sum(file.stat().st_size for file in shelves.shared().iterdir())
     reference = statistics.median(tar)
     times = [statistics.median(each) for each in (first, *zip(*again, strict=True))]
     cells = [

@@ -19,7 +19,7 @@ from typing import IO
 from orchestrator.agent.messages import Json, table
 from orchestrator.errors import ConfigError, LimitError, SandboxError
 from orchestrator.layout import HOME, WORKSPACE
-from orchestrator.store.store import sync
+from orchestrator.store.disk import sync
 
 VERSION = 1
 FILE = "transcript.jsonl"

@@ -8,13 +8,13 @@ from pathlib import Path
 
 from orchestrator.config.paths import home
 from orchestrator.errors import SandboxError
-from orchestrator.store import store, versioned
+from orchestrator.store import disk, versioned
 
 
 def remember(results: Path, batch: str, lines: int) -> None:
     if results.is_file():  # not /dev/null
-        with store.storing():
-            store.sync(results)  # first, or a power cut would look like a file that was cut short
+        with disk.storing():
+            disk.sync(results)  # first, or a power cut would look like a file that was cut short
             _note(results).parent.mkdir(mode=0o700, exist_ok=True)
         versioned.write(_note(results), {"batch": batch, "lines": lines})
 

@@ -16,7 +16,7 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey,
 from orchestrator.config.paths import home
 from orchestrator.errors import ConfigError, OrchestratorError, SandboxError
 from orchestrator.records.chain import HEAD_FILE
-from orchestrator.store.store import replace_durably
+from orchestrator.store.disk import replace_durably
 
 _MEND = "Restore it, or get a new one with `orchestrator rebuild --accept-loss`."
 

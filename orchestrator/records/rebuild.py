@@ -47,7 +47,7 @@ from orchestrator.records.witness import (
     run_folders,
     total,
 )
-from orchestrator.store.store import sync
+from orchestrator.store.disk import sync
 
 Conversations = Callable[[Path], list[str]]
 """The ids of the conversations in a run's folder, with the one to resume last."""

@@ -42,9 +42,8 @@ from orchestrator.records.spending import Spending, note_of
 from orchestrator.records.verify import read_events
 from orchestrator.records.witness import locked
 from orchestrator.records.wording import summarise
-from orchestrator.store.claims import require_content
+from orchestrator.store.claims import require_content, sweep
 from orchestrator.store.saves import Save
-from orchestrator.store.store import sweep
 from orchestrator.text import one_line
 from orchestrator.workspace.changes import Changes
 

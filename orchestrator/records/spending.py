@@ -11,7 +11,7 @@ from orchestrator.principal import Principal
 from orchestrator.records.audit import Event
 from orchestrator.records.caps import MICRO, Account, accounts_of
 from orchestrator.records.witness import REMOVED
-from orchestrator.store.store import replace_durably
+from orchestrator.store.disk import replace_durably
 
 _MOST_USD = 10**9
 

@@ -24,7 +24,7 @@ from orchestrator.records.audit import has_writer
 from orchestrator.records.ledger_schema import accounts
 from orchestrator.records.schema import homes, runs
 from orchestrator.records.verify import read_events
-from orchestrator.store.store import replace_durably
+from orchestrator.store.disk import replace_durably
 
 VERSION = 1
 DATABASE_FILE, REMOVED = "records.db", "removed"

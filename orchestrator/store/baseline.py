@@ -10,7 +10,7 @@ from typing import Self
 from orchestrator.guard.files import names
 from orchestrator.guard.files.rules import Outer
 from orchestrator.guard.files.tree import LINK, Entry, Tree, folders_above
-from orchestrator.store import store
+from orchestrator.store import shelves
 
 Rows = dict[str, list[tuple[str, int, str, int, int]]]
 
@@ -76,10 +76,10 @@ class Baseline:
 
     @classmethod
     def stored(cls, name: str) -> Self:
-        file = store.shared() / f"{name}.json"
+        file = shelves.shared() / f"{name}.json"
         data = file.read_bytes() if file.exists() else b""
         if hashlib.sha256(data).hexdigest() != name:
-            raise store.damaged(file)
+            raise shelves.damaged(file)
         record = json.loads(data)
         record["files"] = {
             path: Entry(mode, oid, size, pack, offset)

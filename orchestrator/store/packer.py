@@ -9,7 +9,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import BinaryIO, Self
 
 from orchestrator.guard.files.tree import Entry
-from orchestrator.store import packs, store
+from orchestrator.store import packs, shelves
 
 LARGE = 8 * 2**20
 """A file of more bytes than this is streamed into a pack of its own."""
@@ -23,7 +23,7 @@ _Waiting = list[tuple[str, int, str, int, int]]
 class Packer:
     """A full pack is hashed and written on a second thread while the next one fills."""
 
-    def __init__(self, shelf: store.Shelf) -> None:
+    def __init__(self, shelf: shelves.Shelf) -> None:
         self._shelf, self._thread = shelf, ThreadPoolExecutor(1)
         self._entries: dict[str, Entry] = {}
         self._pack = packs.Pack()

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple, Self
 
 from orchestrator.guard.files.tree import Change, Entry, changes_from
-from orchestrator.store import store, versioned
+from orchestrator.store import shelves, versioned
 
 VERSION = 2  # the first had no `left_out` and no `checkpoint`
 
@@ -53,8 +53,8 @@ class Save:
         return [self.run_folder, *(self.run_folder.with_name(run) for run in self.resumes)]
 
     @property
-    def content(self) -> store.Content:
-        return store.Content(*map(packs_of, self.lineage), store.shared())
+    def content(self) -> shelves.Content:
+        return shelves.Content(*map(packs_of, self.lineage), shelves.shared())
 
     @property
     def packs(self) -> set[str]:

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from orchestrator.errors import SandboxError
-from orchestrator.store import store
+from orchestrator.store import disk
 
 
 class Damaged(SandboxError):
@@ -13,12 +13,12 @@ class Damaged(SandboxError):
 
 
 def write(path: Path, record: dict[str, Any], version: int = 1) -> None:
-    with store.storing():
-        store.replace_durably(path, json.dumps({"version": version, **record}).encode())
+    with disk.storing():
+        disk.replace_durably(path, json.dumps({"version": version, **record}).encode())
 
 
 def read(path: Path, newest: int = 1) -> dict[str, Any] | None:
-    with store.storing():
+    with disk.storing():
         try:
             record: dict[str, Any] = json.loads(path.read_bytes())
             version = record.pop("version")

@@ -14,13 +14,13 @@ from typing import IO, Self
 
 from orchestrator.errors import ConfigError
 from orchestrator.guard.files.tree import Change
-from orchestrator.store import store
+from orchestrator.store import disk
+from orchestrator.store.artifacts import artifacts_of, check_copies
 from orchestrator.store.saves import Save
 from orchestrator.workspace.delivery.applied import Applied
 from orchestrator.workspace.delivery.apply import apply_to_folder
 from orchestrator.workspace.delivery.branch import commit_to_branch
 from orchestrator.workspace.delivery.patch import write_patch
-from orchestrator.workspace.outbound.artifacts import artifacts_of, check_copies
 
 
 class Changes:
@@ -74,7 +74,7 @@ class Changes:
     def artifacts(self) -> dict[str, Path]:
         """The files that `workspace.artifacts` matched, each with its copy on the host."""
         if self._stored:
-            with store.storing():
+            with disk.storing():
                 check_copies(self._save.run_folder, self._save.artifacts, self._save.content)
         return {path: artifacts_of(self._save.run_folder) / path for path in self._save.artifacts}
 
@@ -127,7 +127,7 @@ class Changes:
     @contextmanager
     def _patch_file(self, include_held: bool) -> Iterator[io.BufferedRandom]:
         with tempfile.TemporaryFile() as file:
-            with store.storing():
+            with disk.storing():
                 write_patch(self._chosen(include_held), self._save.content, file)
             file.seek(0)
             yield file

@@ -13,7 +13,7 @@ from orchestrator.backends.docker import gc, image
 from orchestrator.backends.docker.engine import connect
 from orchestrator.backends.ownership import LIFETIME, OWNER, is_gone, why_rubbish
 from orchestrator.config import SandboxConfig
-from orchestrator.store import store
+from orchestrator.store import claims, shelves
 from tests.support.engines import spare_engine
 from tests.workspace.trees import changed, write
 
@@ -105,13 +105,13 @@ async def test_gc_removes_rubbish_and_nothing_else(spare, start, cli, monkeypatc
 
 def test_gc_removes_stored_files_that_no_run_or_process_claims(spare, cli, tmp_path):
     asyncio.run(changed(write(tmp_path, {"a": "saved"}), {}))
-    saved = {file.stem for file in store.shared().glob("*.pack")}
-    living, ended = store.Claim(), store.Claim()
+    saved = {file.stem for file in shelves.shared().glob("*.pack")}
+    living, ended = claims.Claim(), claims.Claim()
     in_use, orphan = living.put(b"in use", ".pack"), ended.put(b"orphan", ".pack")
     ended.release()
 
     def stored():
-        return {file.stem for file in store.shared().glob("*.pack")}
+        return {file.stem for file in shelves.shared().glob("*.pack")}
 
     assert cli("gc", "--dry-run").returncode == 0
     assert stored() == {in_use, *saved, orphan}

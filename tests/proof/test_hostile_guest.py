@@ -18,7 +18,7 @@ from claude_agent_sdk import ClaudeAgentOptions, HookMatcher, ProcessError
 from orchestrator import OrchestratorError, Sandbox, SandboxConfig, query
 from orchestrator.records.runs import RunStore
 from orchestrator.wire import guest, memory
-from orchestrator.workspace import conversation
+from orchestrator.workspace import dialogue
 from tests.gateway.rig import until
 from tests.proof import turncoat
 from tests.proof.leaks import nothing_left
@@ -107,7 +107,7 @@ async def test_the_host_outlasts(attack, monkeypatch, script):
     budget = BUDGET if reason == "limits.host_memory" else max(BUDGET, 2**29)
     config = shrunk(1 if status == "timed_out" else 120, budget)
     if status == "timed_out":
-        monkeypatch.setattr(conversation, "PATIENCE", 0.5)  # or the last save waits a minute
+        monkeypatch.setattr(dialogue, "PATIENCE", 0.5)  # or the last save waits a minute
     async with nothing_left(), Sandbox() as neighbour:
         hand_over(monkeypatch, attack)
         start, began, worst = reset_peak(), time.monotonic(), 0

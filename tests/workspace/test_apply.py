@@ -6,7 +6,7 @@ from contextlib import nullcontext
 import pytest
 
 from orchestrator.errors import ConfigError, OrchestratorError
-from orchestrator.store import store
+from orchestrator.store import disk
 from orchestrator.workspace.delivery import recovery, transaction
 from orchestrator.workspace.inbound.source import Source
 from tests.workspace.trees import (
@@ -185,7 +185,7 @@ async def test_a_fault_after_the_files_are_in_place_is_a_warning(tmp_path, caplo
     changes = await changed(write(tmp_path, {"a": "1"}), {"a": "2"})
 
     def fail(*_, **__):
-        with store.storing() if "versioned" in step else nullcontext():
+        with disk.storing() if "versioned" in step else nullcontext():
             raise OSError(5, "Broken disk")
 
     with pytest.MonkeyPatch.context() as patch:

@@ -10,7 +10,7 @@ import pytest
 
 from orchestrator import Sandbox, SandboxConfig
 from orchestrator.errors import LimitError
-from orchestrator.store import store
+from orchestrator.store import shelves
 from tests.workspace.trees import Link, Program, checkout, git, read, write
 
 EDITS = r"""
@@ -84,4 +84,4 @@ async def test_diff_apply_and_rm(tmp_path, cli):
 
     assert cli("rm", "last").returncode == 0
     assert cli("diff", box.run_id).returncode == 2
-    assert os.listdir(store.shared()) == ["lock"]
+    assert os.listdir(shelves.shared()) == ["lock"]

@@ -9,7 +9,7 @@ import anyio
 import pytest
 
 from orchestrator.errors import LimitError, SandboxError
-from orchestrator.workspace import conversation
+from orchestrator.workspace import dialogue
 from orchestrator.workspace.changes import Changes
 from tests.workspace.trees import opened, read, write
 
@@ -120,7 +120,7 @@ async def test_endless_nesting_ends(box):
 
 @pytest.mark.parametrize("then", ["time.sleep(600)", "while send(b'x'): time.sleep(0.05)"])
 async def test_a_stall_or_a_drip_runs_out_of_time(box, monkeypatch, then):
-    monkeypatch.setattr(conversation, "PATIENCE", 0.2)
+    monkeypatch.setattr(dialogue, "PATIENCE", 0.2)
     impersonate(box, ONE_FILE + record(b"f", size=2**20), then)
     with pytest.raises(SandboxError, match="stopped answering"):
         await box.save()
@@ -140,8 +140,8 @@ async def test_a_cancellation_ends_the_thread_and_the_program(box, busy):
 
     program, began = await box.guest.spawn(["sleep", "600"]), time.monotonic()
     with pytest.raises(TimeoutError), anyio.fail_after(0.1):
-        await conversation.talk_to(program, talk)
-    assert ended[0] - began < conversation.PATIENCE / 2
+        await dialogue.talk_to(program, talk)
+    assert ended[0] - began < dialogue.PATIENCE / 2
     with anyio.fail_after(30):
         assert await program.wait() == 137
 

@@ -17,7 +17,7 @@ import pytest
 
 from orchestrator.config.paths import home, runs_folder
 from orchestrator.errors import OrchestratorError, SandboxError
-from orchestrator.store import store
+from orchestrator.store import claims
 from orchestrator.workspace.changes import Changes
 from orchestrator.workspace.delivery import journal, merge, recovery, swap
 from tests.records.damage import command
@@ -290,7 +290,7 @@ async def test_recovery_needs_nothing_from_the_run(tmp_path, when):
     assert killed((await changed(write(tmp_path, THREE), EDITED)).apply, when)
     finished = visible(tmp_path) == EDITED
     shutil.rmtree(runs_folder())
-    store.sweep(runs_folder())
+    claims.sweep(runs_folder())
     recovery.recover()
     assert read(tmp_path) == (EDITED if finished else THREE)
     assert not journal.pending() and not runs_folder().exists()

@@ -10,7 +10,7 @@ import sys
 import pytest
 
 from orchestrator.errors import ConfigError, SandboxError
-from orchestrator.store import store
+from orchestrator.store import claims, shelves
 from orchestrator.workspace.changes import Changes
 from orchestrator.workspace.delivery import patch
 from orchestrator.workspace.inbound.source import Source
@@ -125,7 +125,7 @@ async def test_a_resumed_run_is_measured_from_the_original_baseline(tmp_path):
         assert read(second.inside) == read(first.inside)
         assert git(second.inside, "status", "-s") == " M a\n D gone/b\n?? l\n?? new/\n"
         shutil.rmtree(first.run_folder)
-        store.sweep(first.run_folder.parent)
+        claims.sweep(first.run_folder.parent)
         changes = await second.save({"e": ""})
     assert changes.files == ["a", "e", "gone/b", "l", "new/d"]
     assert "-1\n+2\n" in changes.patch
@@ -149,10 +149,10 @@ async def test_ten_runs_share_one_copy_even_as_the_project_changes(tmp_path, sta
     write(tmp_path, {f"file-{n}": os.urandom(1500) for n in range(4000)})
     size = stored(tmp_path)
     sources = [Source.scan(tmp_path, configured()) for _ in range(10)]
-    once = stored(store.shared())
+    once = stored(shelves.shared())
     assert once < 1.3 * size
     sources.append(Source.scan(write(tmp_path, {"file-7": "edited"}), configured()))
-    assert stored(store.shared()) - once < size / 2
+    assert stored(shelves.shared()) - once < size / 2
 
 
 async def test_a_sweep_spares_runs_and_sandboxes_that_have_no_run_yet(tmp_path):
@@ -160,18 +160,20 @@ async def test_a_sweep_spares_runs_and_sandboxes_that_have_no_run_yet(tmp_path):
         await finished.save({"a": "x\n"})
     runs = finished.run_folder.parent
     async with opened(write(tmp_path / "two", {"a": "pooled\n"})) as pooled:
-        assert store.sweep(runs) == 0
+        assert claims.sweep(runs) == 0
         assert "-pooled" in (await pooled.save({"a": "x\n"})).patch
     assert "-saved" in Changes.load(finished.run_folder).patch
 
     shutil.rmtree(finished.run_folder)
     gc.collect()
-    assert store.sweep(runs) > 0
+    assert claims.sweep(runs) > 0
     assert "-pooled" in Changes.load(pooled.run_folder).patch
     shutil.rmtree(pooled.run_folder)
-    (store.shared() / "dead.claim").write_text("\n".join(p.stem for p in store.shared().iterdir()))
-    store.sweep(runs)
-    assert os.listdir(store.shared()) == ["lock"]
+    (shelves.shared() / "dead.claim").write_text(
+        "\n".join(p.stem for p in shelves.shared().iterdir())
+    )
+    claims.sweep(runs)
+    assert os.listdir(shelves.shared()) == ["lock"]
 
 
 async def test_damaged_content_is_never_applied(tmp_path):

@@ -7,8 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from orchestrator.errors import ConfigError, LimitError
+from orchestrator.workspace.inbound.loading import copy_in
 from orchestrator.workspace.inbound.selection import Selection
-from orchestrator.workspace.inbound.session import copy_in
 from tests.support.local_guest import local_guest
 from tests.workspace.trees import (
     Link,

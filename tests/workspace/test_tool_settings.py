@@ -3,7 +3,7 @@
 import pytest
 
 from orchestrator.store.packer import LARGE
-from orchestrator.workspace.inbound.session import copy_in
+from orchestrator.workspace.inbound.loading import copy_in
 from tests.support.local_guest import local_guest
 from tests.workspace.trees import changed, checkout, configured, read, scan, write
 

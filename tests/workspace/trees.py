@@ -11,7 +11,7 @@ from pathlib import Path
 
 from orchestrator.config import SandboxConfig
 from orchestrator.config.paths import home
-from orchestrator.workspace.inbound.session import Workspace
+from orchestrator.workspace.inbound.loading import Workspace
 from orchestrator.workspace.inbound.source import Source
 from tests.support.local_guest import local_guest
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from orchestrator.store import store
+from orchestrator.store import disk
 from orchestrator.workspace.checkout.git import GitFailed, Scratch
 from orchestrator.workspace.checkout.repository import Repository
 
@@ -12,7 +12,7 @@ from orchestrator.workspace.checkout.repository import Repository
 @contextmanager
 def lent(repository: Repository) -> Iterator[Scratch]:
     objects = repository.objects("--branch")
-    with store.storing(), Scratch() as git:
+    with disk.storing(), Scratch() as git:
         git.borrow(objects)
         (git.folder / "refs").rmdir()
         for name in ("refs", "packed-refs", "shallow"):

@@ -6,7 +6,7 @@ from typing import Self
 
 from orchestrator.errors import SandboxError
 from orchestrator.guard.files.tree import Change, changes_from
-from orchestrator.store import store, versioned
+from orchestrator.store import disk, versioned
 from orchestrator.workspace.delivery.journal import Journal
 
 _FILE = "workspace/applied.json"
@@ -35,7 +35,7 @@ class Applied:
         elif journal.branch not in record.branches:
             record.branches.append(journal.branch)
         versioned.write(file, vars(record))
-        with store.storing():
+        with disk.storing():
             (journal.run_folder / _MARK).touch()
 
     @staticmethod

@@ -11,7 +11,7 @@ from pathlib import Path
 from orchestrator.errors import OrchestratorError
 from orchestrator.guard.files import names, screening
 from orchestrator.guard.files.tree import Change, Entry, ancestors, folders_above, join, same
-from orchestrator.store import store
+from orchestrator.store import disk
 from orchestrator.store.baseline import Baseline
 from orchestrator.store.packs import object_id
 from orchestrator.store.saves import Save
@@ -90,7 +90,7 @@ def _carry_out(root: Root, journal: Journal, moves: list[Move]) -> None:
 
 def _held(save: Save, earlier: dict[str, Change], undone: dict[str, Change]) -> dict[str, str]:
     """Undoing a change is a change like any other."""
-    with store.storing():
+    with disk.storing():
         baseline = Baseline.stored(save.baseline) if save.baseline else Baseline()
         backwards = {path: Change(earlier[path].new, earlier[path].old) for path in undone}
         return screening.screen(baseline, backwards, save.content.read)

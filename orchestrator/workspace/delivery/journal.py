@@ -19,7 +19,7 @@ from typing import NamedTuple, Self
 from orchestrator.config.paths import home
 from orchestrator.errors import SandboxError
 from orchestrator.guard.files.tree import Change, changes_from
-from orchestrator.store import store
+from orchestrator.store import disk
 
 log = logging.getLogger(__name__)
 
@@ -78,19 +78,19 @@ class Journal:
         # Relative, so that the state folder may move.
         run = os.path.relpath(self.run_folder.resolve(), home().resolve())
         record = {**vars(self), "version": VERSION, "folder": str(self.folder), "run_folder": run}
-        with store.storing():
+        with disk.storing():
             if not _folder().exists():
                 _folder().mkdir(0o700)
-                store.sync(home())
-            store.replace_durably(self.file, json.dumps(record).encode())
+                disk.sync(home())
+            disk.replace_durably(self.file, json.dumps(record).encode())
 
     def advance(self, phase: Phase) -> None:
-        with store.storing():
+        with disk.storing():
             self.file.replace(self._file(phase))
-            store.sync(_folder())
+            disk.sync(_folder())
 
     def remove(self) -> None:
-        with store.storing():
+        with disk.storing():
             self.file.unlink(missing_ok=True)
 
     def _file(self, phase: Phase) -> Path:
@@ -99,7 +99,7 @@ class Journal:
     @classmethod
     def read(cls, file: Path) -> Self:
         try:
-            with store.storing():
+            with disk.storing():
                 record = json.loads(file.read_bytes())
             if record["version"] != VERSION:
                 raise Unreadable(
@@ -131,10 +131,10 @@ def pending() -> list[Path]:
 @contextmanager
 def lock(*, wait: bool) -> Iterator[bool]:
     """One apply or recovery at a time. Gives False if another is at work and `wait` is off."""
-    with store.storing():
+    with disk.storing():
         file = (home() / "applying.lock").open("ab")
     with file:
-        with store.storing():
+        with disk.storing():
             try:
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 held = True

@@ -8,7 +8,7 @@ from typing import IO
 from orchestrator.errors import SandboxError
 from orchestrator.guard.files.tree import Change, Entry
 from orchestrator.store import packs
-from orchestrator.store.store import Content
+from orchestrator.store.shelves import Content
 from orchestrator.text import one_line
 from orchestrator.workspace.checkout.git import GitTooSlow, Scratch
 

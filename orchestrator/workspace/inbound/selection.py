@@ -24,7 +24,7 @@ from orchestrator.guard.files.tree import (
     too_long,
 )
 from orchestrator.guard.verdict import Verdict
-from orchestrator.store import store
+from orchestrator.store import shelves
 from orchestrator.store.packer import LARGE, Packer
 from orchestrator.text import one_line
 from orchestrator.workspace.checkout.repository import Repository, peek, pointer, users_ignores
@@ -95,7 +95,7 @@ class Selection:
             chosen[:] = [path for path in chosen if paths.isdisjoint([path, *ancestors(path)])]
         self.ignored += sorted(paths)
 
-    def read(self, shelf: store.Shelf) -> dict[str, Entry]:
+    def read(self, shelf: shelves.Shelf) -> dict[str, Entry]:
         """Store the chosen files. Any that prove secret or unreadable are withheld."""
         top, allowance = str(self.top), self._settings.max_size
         with Packer(shelf) as packer:

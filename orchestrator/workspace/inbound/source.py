@@ -17,7 +17,7 @@ from orchestrator.config.paths import home
 from orchestrator.config.workspace import WorkspaceSettings
 from orchestrator.errors import ConfigError
 from orchestrator.guard.files.rules import ALWAYS_IGNORED
-from orchestrator.store import claims, packs, store
+from orchestrator.store import claims, disk, packs, shelves
 from orchestrator.store.baseline import Baseline
 from orchestrator.store.saves import Save
 from orchestrator.text import one_line, some
@@ -43,24 +43,24 @@ class Source:
     """The baseline's name in the store. None for a sandbox that starts empty."""
     earlier: Save | None = None
     """The save that a resumed run carries on from."""
-    claim: store.Claim | None = field(default=None, repr=False)
+    claim: claims.Claim | None = field(default=None, repr=False)
 
     @classmethod
     def scan(cls, folder: Path | None, config: SandboxConfig) -> Self:
         if folder is None:
             return cls(None, Baseline(scopes={"": [ALWAYS_IGNORED]}))
         folder = Path(os.path.realpath(folder))
-        with open_folder(folder) as root, store.storing(), ExitStack() as unless_done:
+        with open_folder(folder) as root, disk.storing(), ExitStack() as unless_done:
             chosen = Selection(root, folder, config.workspace, _state_inside(folder))
             chosen.walk()
             chosen.leave_out(near_misses.find(chosen, config.workspace))
-            claim = store.Claim()
+            claim = claims.Claim()
             unless_done.callback(claim.release)
             baseline = _commit(chosen, claim, config.workspace)
             name = claim.put(baseline.encode(), ".json")
             unless_done.pop_all()
         if claim.written:  # the sandbox need not wait for the disk
-            threading.Thread(target=store.flush, args=[claim.written], daemon=True).start()
+            threading.Thread(target=disk.flush, args=[claim.written], daemon=True).start()
         if baseline.ignored:
             log.info("Left out as ignored: %s.", some(baseline.ignored))
         return cls(folder, baseline, name, claim=claim)
@@ -76,8 +76,8 @@ class Source:
             )
         if save.baseline is None:
             return replace(cls.scan(None, config), earlier=save)
-        with store.storing(), ExitStack() as unless_done:
-            claim = store.Claim()
+        with disk.storing(), ExitStack() as unless_done:
+            claim = claims.Claim()
             unless_done.callback(claim.release)
             claim.keep(claims.needed_by(run_folder))
             baseline = Baseline.stored(save.baseline)
@@ -96,7 +96,7 @@ def _state_inside(folder: Path) -> str:
     return str(state.relative_to(folder)) if state.is_relative_to(folder) else ""
 
 
-def _commit(chosen: Selection, shelf: store.Shelf, settings: WorkspaceSettings) -> Baseline:
+def _commit(chosen: Selection, shelf: shelves.Shelf, settings: WorkspaceSettings) -> Baseline:
     files, repository = chosen.read(shelf), chosen.repository
     head = repository.head() if repository else None
     history, shallow, parent = [], b"", ""
@@ -128,7 +128,9 @@ def _commit(chosen: Selection, shelf: store.Shelf, settings: WorkspaceSettings) 
     )
 
 
-def _pack_history(objects: Path, head: str, shallow: bytes, shelf: store.Shelf, limit: int) -> str:
+def _pack_history(
+    objects: Path, head: str, shallow: bytes, shelf: shelves.Shelf, limit: int
+) -> str:
     """The commits that lead to HEAD: no other branch, stash, remote, hook or setting."""
     # With one thread the same history gives the same bytes, and so is stored once.
     command = ["pack-objects", "--revs", "--stdout", "--delta-base-offset", "--threads=1"]

@@ -15,7 +15,7 @@ from orchestrator.config.workspace import WorkspaceSettings
 from orchestrator.guard.files.listing import Listing
 from orchestrator.guard.files.rules import MAX_IGNORE_FILE, PathRules, Place
 from orchestrator.guard.files.tree import LINK, folders_above, join, parent, same, too_long
-from orchestrator.store import store
+from orchestrator.store import shelves
 from orchestrator.store.baseline import Baseline
 from orchestrator.workspace.outbound import room
 from orchestrator.workspace.outbound.picture import Folder, Known, Picture
@@ -30,8 +30,8 @@ class Capture:
     """One look, taken by one of the public methods on the thread of a `Dialogue`."""
 
     scanner: Scanner
-    shelf: store.Shelf
-    content: store.Content
+    shelf: shelves.Shelf
+    content: shelves.Content
     settings: WorkspaceSettings
     baseline: Baseline
     before: Picture

@@ -21,7 +21,7 @@ from orchestrator.errors import LimitError, SandboxError
 from orchestrator.guard.files.listing import AnswerChecks
 from orchestrator.guard.files.screening import screen
 from orchestrator.guard.verdict import Denied
-from orchestrator.store import store
+from orchestrator.store import artifacts, claims, disk, shelves
 from orchestrator.store.baseline import Baseline
 from orchestrator.store.saves import Checkpoint, Save, packs_of
 from orchestrator.tasks import in_thread
@@ -29,9 +29,8 @@ from orchestrator.text import some
 from orchestrator.wire.guest import Guest
 from orchestrator.wire.process import Process
 from orchestrator.workspace.changes import Changes
-from orchestrator.workspace.conversation import Dialogue, talk_to
 from orchestrator.workspace.delivery.applied import Applied
-from orchestrator.workspace.outbound import artifacts
+from orchestrator.workspace.dialogue import Dialogue, talk_to
 from orchestrator.workspace.outbound.capture import Capture
 from orchestrator.workspace.outbound.picture import Picture
 from orchestrator.workspace.outbound.scanner import Scanner
@@ -51,7 +50,7 @@ class Keeper:
     _settings: WorkspaceSettings
     _at_start: Callable[[], Picture]
     save: Save
-    _claim: store.Claim | None
+    _claim: claims.Claim | None
     """Keeps the baseline in the store until the run's first save does."""
 
     def __post_init__(self) -> None:
@@ -118,10 +117,10 @@ class Keeper:
             self._program = await self._guest.spawn_program("workspace_scan", self._guest.cwd)
         needed = list(self._in_use.values())
 
-        @store.storing()
+        @disk.storing()
         def take(talk: Dialogue) -> Picture:
             self._tidy(needed)
-            shelf, checks = store.Shelf(self._packs), AnswerChecks(self._settings)
+            shelf, checks = shelves.Shelf(self._packs), AnswerChecks(self._settings)
             before = self._seen or self._at_start()
             facts = self.save.content, self._settings, self._baseline, before
             anew = before.brought if repack else {}
@@ -155,16 +154,16 @@ class Keeper:
         stored = sum(self._pack_sizes.get(pack, 0) for pack in picture.packs)
         return stored > 2 * picture.size + SPARE_BYTES
 
-    @store.storing()
+    @disk.storing()
     def _tidy(self, needed: list[set[str]], *, always: bool = False) -> None:
         """Drop the packs that nothing needs. This must not overlap a look."""
         wanted = set[str]().union(*needed)
         if always or self._pack_sizes.keys() - wanted:
             wanted |= Applied.read(self.save.run_folder).packs
-            store.prune(self._packs, wanted)
+            shelves.prune(self._packs, wanted)
             self._pack_sizes = {pack: n for pack, n in self._pack_sizes.items() if pack in wanted}
 
-    @store.storing()
+    @disk.storing()
     def _keep(self, picture: Picture, checkpoint: Checkpoint | None) -> None:
         before = self.save
         save = before if picture is self._saved else self._describe(picture)
@@ -174,10 +173,10 @@ class Keeper:
             self._saved = picture
             return
         if self._saved is None and save.baseline:
-            store.claim_for_run(save.run_folder, save.baseline, self._baseline.packs)
+            claims.claim_for_run(save.run_folder, save.baseline, self._baseline.packs)
             self._claim = None
         if files_changed:
-            store.flush([self._packs / f"{pack}.pack" for pack in save.packs - before.packs])
+            disk.flush([self._packs / f"{pack}.pack" for pack in save.packs - before.packs])
         save.write()
         self.save, self._saved = save, picture
         if files_changed:

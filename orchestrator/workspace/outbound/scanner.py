@@ -11,9 +11,9 @@ from typing import NamedTuple
 from orchestrator.guard.files import listing
 from orchestrator.guard.files.listing import MODES, AnswerChecks, Listing
 from orchestrator.guard.files.tree import LINK, Entry, encode, join
-from orchestrator.store import store
+from orchestrator.store import shelves
 from orchestrator.store.packer import LARGE, Packer
-from orchestrator.workspace.conversation import Dialogue
+from orchestrator.workspace.dialogue import Dialogue
 
 _RECORD = struct.Struct(">cHQ24s")  # kind, length of the name that follows, size, signature
 _KINDS = {mode: kind for kind, mode in MODES.items()}
@@ -82,7 +82,7 @@ class Scanner:
                     yield path, head
 
     def fetch(
-        self, versions: Mapping[str, Entry | None], shelf: store.Shelf
+        self, versions: Mapping[str, Entry | None], shelf: shelves.Shelf
     ) -> tuple[dict[str, tuple[Entry, bytes]], dict[str, str]]:
         """Store these files, except where one still is the version given.
 

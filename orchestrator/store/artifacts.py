@@ -10,7 +10,7 @@ from pathlib import Path
 from orchestrator.errors import SandboxError
 from orchestrator.guard.files import screening
 from orchestrator.guard.files.tree import LINK, Tree, ancestors, compare
-from orchestrator.store.store import Content
+from orchestrator.store.shelves import Content
 from orchestrator.text import one_line
 
 

@@ -1,16 +1,11 @@
 """Folders of immutable files, each named by the SHA-256 of its content.
 
-What went into sandboxes is kept in one such folder for all runs. A file there stays while a claim
-names it: a run's claim is a file in its folder, and a living process's is one that it keeps
-locked. A name is claimed before its file is looked for, and never while a sweep is under way.
+What went into sandboxes is kept in one such folder for all runs, and what came back in each run's.
 """
 
-import fcntl
 import hashlib
-import os
 import secrets
-import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -18,26 +13,10 @@ from orchestrator.config.paths import home
 from orchestrator.errors import SandboxError
 from orchestrator.guard.files.tree import Entry
 from orchestrator.store import packs
-from orchestrator.text import one_line
-
-RUN_CLAIM = "workspace/claim"
-"""Within a run's folder."""
 
 
 def shared() -> Path:
     return home() / "store" / "v1"
-
-
-@contextmanager
-def storing() -> Iterator[None]:
-    """Report a failure of the host's own disk as such."""
-    try:
-        yield
-    except OSError as error:
-        raise SandboxError(
-            f"Cannot use the stored files of the workspace: {one_line(str(error))}. "
-            "Check the free space and permissions of ORCHESTRATOR_HOME."
-        ) from None
 
 
 def damaged(path: Path) -> SandboxError:
@@ -94,51 +73,6 @@ class Shelf:
         self.written.append(path)
 
 
-class Claim(Shelf):
-    """Adds files to the shared store, and keeps them there until released or collected."""
-
-    def __init__(self) -> None:
-        super().__init__(shared())
-        with _turn(fcntl.LOCK_SH):
-            path = self.folder / f"{self._id}.claim"
-            self._file = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
-            fcntl.flock(self._file, fcntl.LOCK_EX)
-        self.release = weakref.finalize(self, _release, self._file, path)
-
-    def keep(self, names: Iterable[str]) -> None:
-        with _turn(fcntl.LOCK_SH):
-            os.write(self._file, _lines(names))
-
-    def _place(self, path: Path, content: bytes | bytearray | Path) -> None:
-        self.keep([path.stem])
-        super()._place(path, content)
-
-
-def claim_for_run(run_folder: Path, name: str, packs: list[str]) -> None:
-    """The run keeps this baseline from now on."""
-    replace_durably(run_folder / RUN_CLAIM, _lines([name, *packs]))
-
-
-def sweep(runs: Path) -> int:
-    """Delete what no run in `runs` and no living process needs. Returns the bytes freed."""
-    from orchestrator.store.claims import needed_by  # which reads saves, and they this store
-
-    if not shared().exists():
-        return 0
-    with storing(), _turn(fcntl.LOCK_EX):
-        # Living claims first: a process lets go of its own only after its run's is written.
-        needed = {"lock"}
-        for claim in shared().glob("*.claim"):
-            with suppress(FileNotFoundError), claim.open() as file:
-                try:
-                    fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-                except BlockingIOError:
-                    needed.update([claim.stem, *file.read().split()])
-        for folder in runs.glob("*/workspace"):
-            needed.update(needed_by(folder.parent))
-        return prune(shared(), needed)
-
-
 def prune(folder: Path, needed: set[str]) -> int:
     freed = 0
     for file in list(folder.iterdir()):
@@ -183,44 +117,3 @@ class Content:
 
     def read(self, entry: Entry) -> bytes:
         return b"".join(self.pieces(entry))
-
-
-def replace_durably(path: Path, data: bytes) -> None:
-    """After a crash or a power cut, the file is whole: either as it was, or `data`."""
-    draft = path.with_name(f"{path.name}.{secrets.token_hex(8)}.draft")
-    draft.write_bytes(data)
-    sync(draft)
-    draft.replace(path)
-    sync(path.parent)
-
-
-def sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
-
-
-def flush(files: list[Path]) -> None:
-    """Make new files in one folder survive a power cut."""
-    for path in [*files, *(file.parent for file in files[:1])]:
-        with suppress(FileNotFoundError):
-            sync(path)
-
-
-def _lines(names: Iterable[str]) -> bytes:
-    return "".join(f"{name}\n" for name in names).encode()
-
-
-@contextmanager
-def _turn(kind: int) -> Iterator[None]:
-    with (shared() / "lock").open("ab") as lock:
-        fcntl.flock(lock, kind)
-        yield
-
-
-def _release(descriptor: int, path: Path) -> None:
-    with suppress(OSError):
-        path.unlink()
-    os.close(descriptor)
