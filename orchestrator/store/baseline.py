@@ -10,7 +10,7 @@ from typing import Self
 from orchestrator.guard.files import names
 from orchestrator.guard.files.rules import Outer
 from orchestrator.guard.files.tree import LINK, Entry, Tree, folders_above
-from orchestrator.store import store
+from orchestrator.store import shelves
 
 Rows = dict[str, list[tuple[str, int, str, int, int]]]
 
@@ -27,8 +27,11 @@ class Baseline:
     files: dict[str, Entry] = field(default_factory=dict)
     folders: list[str] = field(default_factory=list)
     withheld: dict[str, str] = field(default_factory=dict)
+    """Secrets, and what cannot be copied, each with the reason."""
     ignored: list[str] = field(default_factory=list)
+    """A folder stands for all that is in it."""
     scopes: dict[str, list[Outer]] = field(default_factory=dict)
+    """The top, and each repository inside, with the patterns that it starts from."""
     pointers: dict[str, str] = field(default_factory=dict)
     """Hooks, and links with held names, each with the path in the folder that it leads to."""
     head: str | None = None
@@ -73,10 +76,10 @@ class Baseline:
 
     @classmethod
     def stored(cls, name: str) -> Self:
-        file = store.shared() / f"{name}.json"
+        file = shelves.shared() / f"{name}.json"
         data = file.read_bytes() if file.exists() else b""
         if hashlib.sha256(data).hexdigest() != name:
-            raise store.damaged(file)
+            raise shelves.damaged(file)
         record = json.loads(data)
         record["files"] = {
             path: Entry(mode, oid, size, pack, offset)

@@ -11,13 +11,13 @@ from typing import IO, Self
 
 from orchestrator.errors import ConfigError
 from orchestrator.guard.files.tree import Change
-from orchestrator.store import store
+from orchestrator.store import disk
+from orchestrator.store.artifacts import artifacts_of, check_copies
 from orchestrator.store.saves import Save
 from orchestrator.workspace.delivery.applied import Applied, require_kept
 from orchestrator.workspace.delivery.apply import apply_to_folder
 from orchestrator.workspace.delivery.branch import commit_to_branch
 from orchestrator.workspace.delivery.patch import patch_file
-from orchestrator.workspace.outbound.artifacts import artifacts_of, check_copies
 
 
 class Changes:
@@ -71,7 +71,7 @@ class Changes:
     def artifacts(self) -> dict[str, Path]:
         """The files that `workspace.artifacts` matched, each with its copy on the host."""
         if self._stored:
-            with store.storing():
+            with disk.storing():
                 check_copies(self._save.run_folder, self._save.artifacts, self._save.content)
         return {path: artifacts_of(self._save.run_folder) / path for path in self._save.artifacts}
 

@@ -16,10 +16,10 @@ from tests.workspace.trees import Link, Program, configured
 
 def edited(folder, edits, run_folder=None):
     """As if a sandbox had been given this folder and made these edits, in the form of `write`."""
+    threads = set(threading.enumerate())
     source = Source.scan(folder, configured())
-    for thread in threading.enumerate():
-        if thread.name == "workspace-flush":  # its calls are no steps of an apply
-            thread.join()
+    for flushing in set(threading.enumerate()) - threads:  # its calls are no steps of an apply
+        flushing.join()
     run_folder, baseline = run_folder or runs_folder() / secrets.token_hex(8), source.baseline
     kept = {p: e for p, e in baseline.files.items() if edits.keys().isdisjoint([p, *ancestors(p)])}
     changes = compare(baseline.files, kept | _stored(edits, packs_of(run_folder)))

@@ -18,7 +18,7 @@ from typing import NamedTuple, Self
 from orchestrator.errors import ConfigError
 from orchestrator.guard.files.rules import MAX_IGNORE_FILE, Outer
 from orchestrator.guard.files.tree import join
-from orchestrator.store import store
+from orchestrator.store import disk
 from orchestrator.text import one_line
 from orchestrator.workspace.checkout.git import GitFailed, Scratch
 from orchestrator.workspace.nofollow import Root
@@ -184,7 +184,7 @@ class Repository:
     def lent(self) -> Iterator[Scratch]:
         """A scratch repository with its branches and objects, and none of its settings or hooks."""
         objects = self.objects("--branch")
-        with store.storing():
+        with disk.storing():
             shared = (self.common / name for name in ("refs", "packed-refs", "shallow"))
             with Scratch(files={path.name: path for path in shared if path.exists()}) as git:
                 git.borrow(objects)

@@ -9,7 +9,7 @@ from typing import Self
 
 from orchestrator.errors import SandboxError
 from orchestrator.guard.files.tree import Change, changes_from, same
-from orchestrator.store import store, versioned
+from orchestrator.store import disk, versioned
 from orchestrator.store.saves import Save
 
 _FILE, _MARK = "workspace/applied.json", "workspace/applied.1"
@@ -42,7 +42,7 @@ class Applied:
 
     def write(self, run_folder: Path) -> None:
         versioned.write(run_folder / _FILE, vars(self))
-        with store.storing():
+        with disk.storing():
             (run_folder / _MARK).touch()
 
 

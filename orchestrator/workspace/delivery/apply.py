@@ -11,9 +11,10 @@ from pathlib import Path
 from orchestrator.errors import OrchestratorError
 from orchestrator.guard.files import names
 from orchestrator.guard.files.tree import Change, Entry, ancestors, folders_above, join, same
-from orchestrator.store import store
+from orchestrator.store import disk
 from orchestrator.store.baseline import Baseline
 from orchestrator.store.saves import Save
+from orchestrator.store.shelves import Content
 from orchestrator.text import one_line, some
 from orchestrator.workspace.delivery import recovery, transaction
 from orchestrator.workspace.delivery.applied import Applied
@@ -58,7 +59,7 @@ def _undone(save: Save, earlier: dict[str, Change], include_held: bool) -> dict[
     back = {p: Change(new, old) for p, (old, new) in earlier.items() if p not in save.changes}
     held = {}
     if back and not include_held:
-        with store.storing():
+        with disk.storing():
             baseline = Baseline.stored(save.baseline) if save.baseline else Baseline()
             held = held_back(baseline, back, save.content)
     if held:
@@ -93,7 +94,7 @@ class _Outcome:
     def __init__(
         self,
         root: Root,
-        content: store.Content,
+        content: Content,
         changes: Mapping[str, Change],
         earlier: Mapping[str, Change],
     ) -> None:

@@ -5,7 +5,7 @@ import os
 from orchestrator.guard.files import links, screening
 from orchestrator.guard.files.tree import LINK, Change, Tree
 from orchestrator.store.baseline import Baseline
-from orchestrator.store.store import Content
+from orchestrator.store.shelves import Content
 
 
 def held_back(baseline: Baseline, changes: dict[str, Change], content: Content) -> dict[str, str]:

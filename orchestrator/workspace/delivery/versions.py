@@ -9,7 +9,7 @@ from typing import NamedTuple, Self
 
 from orchestrator.guard.files.tree import EXECUTABLE, LINK, Entry, mode_of
 from orchestrator.store.packs import object_id
-from orchestrator.store.store import Content
+from orchestrator.store.shelves import Content
 from orchestrator.workspace.checkout.git import GitFailed, Scratch
 from orchestrator.workspace.nofollow import Root
 
