@@ -166,12 +166,22 @@ def test_sigkill_at_each_step(case, unguarded):
 
 @pytest.mark.parametrize("unguarded", ["linux", "posix"], indirect=True)
 def test_a_kill_at_each_step_of_the_recovery(case, unguarded):
-    def about_to_be_done(name, arguments):
-        return name == "replace" and str(arguments[1]).endswith(".done")
+    def stop_just_short():
+        """No step is taken from the last one on. It leaves what a kill would, without a fork."""
+        stopped = []
+
+        def stop(name, arguments):
+            if stopped or (name == "replace" and str(arguments[1]).endswith(".done")):
+                stopped.append(name)
+                raise SystemExit
+
+        with watched(stop), pytest.raises(SystemExit):
+            case.changes.apply()
+        assert [file.suffix for file in journal.pending()] == [".moving"]
 
     for step in itertools.count():
         case.reset()
-        assert killed(case.changes.apply, about_to_be_done)
+        stop_just_short()
         if not killed(recovery.recover, nth(step)):
             break
         case.assert_each_is_old_or_new(but=unguarded)
