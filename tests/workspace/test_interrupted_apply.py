@@ -1,7 +1,6 @@
 """However an apply ends, each path is old or new, and after the next command all of them are."""
 
 import errno
-import functools
 import itertools
 import json
 import os
@@ -12,7 +11,6 @@ import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from unittest.mock import Mock
 
 import pytest
 
@@ -21,23 +19,16 @@ from orchestrator.errors import OrchestratorError, SandboxError
 from orchestrator.store import claims
 from orchestrator.store.saves import Save
 from orchestrator.workspace.changes import Changes
-from orchestrator.workspace.delivery import journal, recovery, swap, versions
+from orchestrator.workspace.delivery import journal, recovery
 from orchestrator.workspace.delivery.applied import not_applied
 from tests.records.damage import command
+from tests.workspace.each_step import NEW, OLD, TEXT, THEIRS, Case, never_applied
 from tests.workspace.interruptions import killed, nth, watched
 from tests.workspace.saved import edited
 from tests.workspace.test_caveats import quick_cli, recorded
 from tests.workspace.trees import Link, Program, checkout, git, read, scan, write
 
 pytestmark = pytest.mark.usefixtures("no_fsync")
-
-TEXT = "".join(f"{number}\n" for number in range(1, 10)).encode()
-# Every kind of change: an edit that is merged, a mode, a deletion, and each kind to each other.
-BASE = {"a": TEXT, "file": b"f", "folder/x/y": b"y", "gone/z": b"z", "link": Link("a"), "t": b"t"}
-OLD = BASE | {"a": TEXT.replace(b"9", b"uncommitted")}
-THEIRS = {"a": TEXT.replace(b"1", b"one"), "file/x": b"x", "folder": Link("a"), "link": b"l"}
-THEIRS |= {"new/n": b"n", "t": Program(b"t")}
-NEW = THEIRS | {"a": OLD["a"].replace(b"1", b"one")}
 
 THREE = dict.fromkeys("abc", TEXT)
 EDITED = dict.fromkeys("abc", THEIRS["a"])
@@ -57,142 +48,45 @@ def halfway(action):
     assert killed(action, nth(2, "linux_rename"))
 
 
-def never_applied(run_folder):
-    for file in run_folder.glob("workspace/applied.*"):
-        file.unlink()
-
-
-def look(folder, above=""):
-    """As `read`, with folders too and each with its mode. It is called thousands of times."""
-    found = {}
-    for entry in list(os.scandir(folder)):
-        path, mode, value = above + entry.name, entry.stat(follow_symlinks=False).st_mode, None
-        if entry.is_symlink():
-            value = Link(os.readlink(entry))
-        elif entry.is_file():
-            with open(entry, "rb", buffering=0) as file:
-                value = Program(file.read()) if mode & 0o100 else file.read()
-        elif not path.startswith(journal.STAGING_PREFIX):
-            found |= look(entry, f"{path}/")
-        found[path] = (mode, value)
-    return found
-
-
-def files_in(seen):
-    return {path: value for path, (_, value) in seen.items() if value is not None}
-
-
-class Case:
-    def __init__(self, top, changes, run_folder):
-        self.top, self.changes, self._run_folder = top, changes, run_folder
-        self._before, self._is_old = None, False
-
-    def reset(self):
-        if not self._is_old:
-            shutil.rmtree(self.top)
-            write(self.top, OLD)
-            (self.top / "folder/empty").mkdir()
-            never_applied(self._run_folder)
-        self._before, self._is_old = self._before or look(self.top), False
-
-    def files(self):
-        return files_in(look(self.top))
-
-    def assert_each_is_old_or_new(self, but=()):
-        """Returns whether there are some of each."""
-        now = files_in(seen := look(self.top))
-        for path in {*OLD, *NEW, *now}.difference(but):
-            assert now.get(path) in (OLD.get(path), NEW.get(path)), path
-        assert seen.keys() >= {"file", "folder"}.difference(but)
-        return now not in (OLD, NEW)
-
-    def assert_whole(self):
-        """Returns whether it is new."""
-        assert not list(home().glob("applying/*"))
-        if not self.changes.applied:
-            assert look(self.top) == self._before
-            self._is_old = True
-            return False
-        assert self.files() == NEW
-        assert sorted(os.listdir(self.top)) == ["a", "file", "folder", "link", "new", "t"]
-        (self._run_folder / "workspace/applied.json").unlink()  # and that loss would be seen
-        with pytest.raises(SandboxError, match="is missing"):
-            self.changes.apply()
-        return True
+@pytest.fixture(scope="module")
+def small_process():
+    line = [sys.executable, "-m", "tests.workspace.each_step"]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen(line, **pipes, cwd=Path(__file__).parents[2], text=True) as process:
+        yield process
 
 
 @pytest.fixture
-def case(tmp_path, monkeypatch):
-    top, run_folder = write(tmp_path / "top", BASE), runs_folder() / "run"
-    changes = edited(top, dict.fromkeys(["file", "folder", "gone"]) | THEIRS, run_folder)
-    # Merged once, here: git's scratch folder would add steps that have nothing to do with the tree.
-    monkeypatch.setattr(versions, "merge_lines", functools.cache(versions.merge_lines))
-    changes.apply(to=write(top, OLD))
-    return Case(top, changes, run_folder)
+def check(small_process, tmp_path):
+    """Runs a function of `each_step` on a new case."""
 
+    def run(*call):
+        print(json.dumps([str(home()), str(tmp_path), *call]), file=small_process.stdin, flush=True)
+        if failure := json.loads(small_process.stdout.readline()):
+            pytest.fail(failure, pytrace=False)
 
-@pytest.fixture(params=["linux", "posix", "no hard links"])
-def unguarded(request, monkeypatch):
-    """Picks the kind of file system, and gives the paths that it may leave empty for a moment."""
-    if request.param != "linux":
-        monkeypatch.setattr(swap, "renameat2", None)
-    if request.param == "no hard links":
-        monkeypatch.setattr(os, "link", Mock(side_effect=OSError(errno.EPERM, "Not permitted")))
-        return ["file", "folder", "a", "link", "t"]
-    return ["file", "folder"] if request.param == "posix" else []
-
-
-def kill_at_each_step(case, sign, unguarded=()):
-    outcomes, mixed = [], 0
-    for step in itertools.count():
-        case.reset()
-        if not killed(case.changes.apply, nth(step), sign):
-            break
-        mixed += case.assert_each_is_old_or_new(but=unguarded)
-        recovery.recover()
-        outcomes.append(case.assert_whole())
-    assert case.assert_whole()
-    assert mixed > 5 and outcomes == sorted(outcomes) and set(outcomes) == {False, True}
+    return run
 
 
 @pytest.mark.parametrize("sign", [signal.SIGTERM, signal.SIGHUP])
-def test_a_signal_at_each_step(case, sign):
-    kill_at_each_step(case, sign)
+def test_a_signal_at_each_step(check, sign):
+    check("linux", "kill_the_apply", sign)
 
 
-def test_sigkill_at_each_step(case, unguarded):
-    kill_at_each_step(case, signal.SIGKILL, unguarded)
+@pytest.mark.parametrize("system", ["linux", "posix", "no hard links"])
+def test_sigkill_at_each_step(check, system):
+    check(system, "kill_the_apply", signal.SIGKILL)
 
 
-@pytest.mark.parametrize("unguarded", ["linux", "posix"], indirect=True)
-def test_a_kill_at_each_step_of_the_recovery(case, unguarded):
-    def stop_just_short():
-        """No step is taken from the last one on. It leaves what a kill would, without a fork."""
-        stopped = []
-
-        def stop(name, arguments):
-            if stopped or (name == "replace" and str(arguments[1]).endswith(".done")):
-                stopped.append(name)
-                raise SystemExit
-
-        with watched(stop), pytest.raises(SystemExit):
-            case.changes.apply()
-        assert [file.suffix for file in journal.pending()] == [".moving"]
-
-    for step in itertools.count():
-        case.reset()
-        stop_just_short()
-        if not killed(recovery.recover, nth(step)):
-            break
-        case.assert_each_is_old_or_new(but=unguarded)
-        recovery.recover()
-        assert not case.assert_whole()
-    assert step > 20
+@pytest.mark.parametrize("system", ["linux", "posix"])
+def test_a_kill_at_each_step_of_the_recovery(check, system):
+    check(system, "kill_the_recovery")
 
 
 @pytest.mark.parametrize("fault", [OSError(errno.ENOSPC, "No space left"), KeyboardInterrupt()])
-@pytest.mark.parametrize("unguarded", ["linux", "posix"], indirect=True)
-def test_a_failure_at_each_step(case, fault, unguarded):
+@pytest.mark.parametrize("system", ["linux", "posix"])
+def test_a_failure_at_each_step(tmp_path, monkeypatch, fault, system):
+    case = Case(tmp_path, monkeypatch, system)
     for step in itertools.count():
         case.reset()
         when, failed, error = nth(step), [], None
@@ -220,9 +114,9 @@ def test_a_failure_at_each_step(case, fault, unguarded):
     assert step > 40
 
 
-def test_a_folder_that_cannot_be_moved_is_replaced_all_the_same(case, monkeypatch):
+def test_a_folder_that_cannot_be_moved_is_replaced_all_the_same(tmp_path, monkeypatch):
     """As in an overlay, where it belongs to the image."""
-    monkeypatch.setattr(swap, "renameat2", None)
+    case = Case(tmp_path, monkeypatch, "posix")
 
     def overlay(name, arguments):
         if name == "rename" and arguments[0] in ("folder", "x", "empty"):
