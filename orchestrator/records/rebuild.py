@@ -31,8 +31,8 @@ from orchestrator.records.schema import homes, runs
 from orchestrator.records.spending import Spending, forget
 from orchestrator.records.verify import read_events, verify
 from orchestrator.records.witness import Seen, Witness, count, got_going, is_writable, locked, total
+from orchestrator.store.disk import sync
 from orchestrator.store.saves import Save
-from orchestrator.store.store import sync
 
 _OUTCOME = ("status", "error", "cost_usd", "changed_files", "patch_sha256")
 _NO_EVENT: Event = {"data": {}}

@@ -28,8 +28,8 @@ from orchestrator.records.audit import AuditTrail, Event, has_writer
 from orchestrator.records.run import TEXT_ROOM, Run
 from orchestrator.records.schema import runs, sessions
 from orchestrator.records.witness import locked
+from orchestrator.store.claims import sweep
 from orchestrator.store.saves import Save
-from orchestrator.store.store import sweep
 from orchestrator.text import one_line
 
 __all__ = ["Run", "RunRecord", "RunStore"]

@@ -16,7 +16,7 @@ from orchestrator.records.database import Write
 from orchestrator.records.ledger import post
 from orchestrator.records.verify import read_events, verify
 from orchestrator.records.witness import REMOVED
-from orchestrator.store.store import replace_durably
+from orchestrator.store.disk import replace_durably
 
 _MOST_USD = 10**9
 

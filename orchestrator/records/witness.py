@@ -27,7 +27,7 @@ from orchestrator.records.connecting import DATABASE_FILE, Lost, database_url, n
 from orchestrator.records.ledger_schema import accounts
 from orchestrator.records.schema import homes, runs
 from orchestrator.records.verify import read_events
-from orchestrator.store.store import replace_durably
+from orchestrator.store.disk import replace_durably
 
 VERSION = 1
 REMOVED = "removed"  # the folder for the notes that `rm` leaves

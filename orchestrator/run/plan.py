@@ -13,11 +13,11 @@ from orchestrator.principal import Principal
 from orchestrator.records.audit import Event
 from orchestrator.records.runs import RunRecord, RunStore
 from orchestrator.records.soundness import checked_save
-from orchestrator.run.resuming import not_applied
 from orchestrator.store.claims import require_content
 from orchestrator.store.saves import Save
 from orchestrator.tasks import in_thread
 from orchestrator.workspace.changes import hash_patch
+from orchestrator.workspace.delivery.applied import not_applied
 
 log = logging.getLogger(__name__)
 

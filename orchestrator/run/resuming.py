@@ -17,10 +17,9 @@ from orchestrator.records.runs import RunRecord
 from orchestrator.records.soundness import checked_save
 from orchestrator.records.wording import call_in_words, count
 from orchestrator.store.saves import Checkpoint, Save
-from orchestrator.store.tree import same
 from orchestrator.text import one_line, some
 from orchestrator.workspace.changes import hash_patch
-from orchestrator.workspace.delivery.applied import Applied
+from orchestrator.workspace.delivery.applied import not_applied
 
 log = logging.getLogger(__name__)
 
@@ -86,14 +85,6 @@ def resume(
         resumed.for_agent.append(_NEW_SANDBOX)
         log.info("The sandbox is new: ignored files, git history and processes stay behind.")
     return resumed
-
-
-def not_applied(save: Save, folder: Path | None) -> list[str]:
-    """The changed paths that no `apply` has brought to this folder as they now are."""
-    there = Applied.read(save.run_folder).folders.get(str(folder), {})
-    return [
-        p for p, (_, new) in save.changes.items() if p not in there or not same(there[p].new, new)
-    ]
 
 
 def _rewind(resumed: Resumed, run: RunRecord, saved: set[str], exact: bool) -> None:

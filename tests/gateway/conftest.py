@@ -3,15 +3,14 @@ import shutil
 import pytest
 import sqlalchemy as sa
 
-from orchestrator.records.database import open_unchecked
-from orchestrator.records.witness import DATABASE_FILE
+from orchestrator.records.connecting import DATABASE_FILE, connect
 from tests.gateway.rig import KEY, Provider, listening
 
 
 @pytest.fixture(scope="session")
 def migrated(tmp_path_factory):
     file = tmp_path_factory.mktemp("migrated") / DATABASE_FILE
-    open_unchecked(sa.URL.create("sqlite", database=str(file))).dispose()
+    connect(sa.URL.create("sqlite", database=str(file))).dispose()
     return file
 
 

@@ -1,5 +1,6 @@
 """Stops the real code just before any one of its calls that change the disk."""
 
+import gc
 import itertools
 import os
 import signal
@@ -8,7 +9,7 @@ from contextlib import contextmanager
 
 import pytest
 
-from orchestrator.workspace.checkout import git
+from orchestrator.workspace.checkout.git import Git
 from orchestrator.workspace.delivery import swap
 
 _CALLS = ["rename", "replace", "link", "symlink", "mkdir", "rmdir", "unlink", "fsync", "fchmod"]
@@ -33,8 +34,8 @@ def watched(before):
     with pytest.MonkeyPatch.context() as patch:
         for name in _CALLS:
             watch(os, name)
-        watch(swap, "_linux_rename")
-        watch(git, "run_git")
+        watch(swap, "linux_rename")
+        watch(Git, "run")
         yield
 
 
@@ -48,6 +49,7 @@ def killed(action, when, sign=signal.SIGKILL):
     """Run `action` in a process that gets the signal. False if it ended before that step."""
     if (child := os.fork()) == 0:
         try:
+            gc.disable()  # or it would copy every page of the parent's
             for each in (signal.SIGTERM, signal.SIGHUP):
                 signal.signal(each, signal.SIG_DFL)
             with watched(lambda *step: when(*step) and os.kill(os.getpid(), sign)):

@@ -1,7 +1,6 @@
 """However an apply ends, each path is old or new, and after the next command all of them are."""
 
 import errno
-import functools
 import itertools
 import json
 import os
@@ -17,21 +16,19 @@ import pytest
 
 from orchestrator.config.paths import home, runs_folder
 from orchestrator.errors import OrchestratorError, SandboxError
-from orchestrator.store import store
+from orchestrator.store import claims
+from orchestrator.store.saves import Save
 from orchestrator.workspace.changes import Changes
-from orchestrator.workspace.delivery import journal, merge, recovery, swap
+from orchestrator.workspace.delivery import journal, recovery
+from orchestrator.workspace.delivery.applied import not_applied
 from tests.records.damage import command
+from tests.workspace.each_step import NEW, OLD, TEXT, THEIRS, Case, never_applied
 from tests.workspace.interruptions import killed, nth, watched
-from tests.workspace.test_caveats import recorded
-from tests.workspace.trees import Link, Program, changed, checkout, git, opened, read, scan, write
+from tests.workspace.saved import edited
+from tests.workspace.test_caveats import quick_cli, recorded
+from tests.workspace.trees import Link, Program, checkout, git, read, scan, write
 
-TEXT = "".join(f"{number}\n" for number in range(1, 10)).encode()
-# Every kind of change: an edit that is merged, a mode, a deletion, and each kind to each other.
-BASE = {"a": TEXT, "file": b"f", "folder/x/y": b"y", "gone/z": b"z", "link": Link("a"), "t": b"t"}
-OLD = BASE | {"a": TEXT.replace(b"9", b"uncommitted")}
-THEIRS = {"a": TEXT.replace(b"1", b"one"), "file/x": b"x", "folder": Link("a"), "link": b"l"}
-THEIRS |= {"new/n": b"n", "t": Program(b"t")}
-NEW = THEIRS | {"a": OLD["a"].replace(b"1", b"one")}
+pytestmark = pytest.mark.usefixtures("no_fsync")
 
 THREE = dict.fromkeys("abc", TEXT)
 EDITED = dict.fromkeys("abc", THEIRS["a"])
@@ -48,115 +45,48 @@ def staging(top):
 
 def halfway(action):
     """Of `a`, `b` and `c`, two are new."""
-    assert killed(action, nth(2, "_linux_rename"))
+    assert killed(action, nth(2, "linux_rename"))
 
 
-def never_applied(run_folder):
-    for file in run_folder.glob("workspace/applied.*"):
-        file.unlink()
-
-
-class Case:
-    def __init__(self, top, changes, run_folder):
-        self.top, self.changes, self._run_folder = top, changes, run_folder
-
-    def reset(self):
-        shutil.rmtree(self.top)
-        write(self.top, OLD)
-        (self.top / "folder/empty").mkdir()
-        never_applied(self._run_folder)
-        self._before = self._names()
-
-    def _names(self):
-        return {path: path.lstat().st_mode for path in self.top.rglob("*")}
-
-    def assert_each_is_old_or_new(self, but=()):
-        now = visible(self.top)
-        for path in {*OLD, *NEW, *now}.difference(but):
-            assert now.get(path) in (OLD.get(path), NEW.get(path)), path
-        assert all(os.path.lexists(self.top / p) for p in {"file", "folder"}.difference(but))
-
-    def assert_whole(self):
-        """Returns whether it is new."""
-        assert read(self.top) == (NEW if self.changes.applied else OLD)
-        if self.changes.applied:
-            assert sorted(os.listdir(self.top)) == ["a", "file", "folder", "link", "new", "t"]
-        else:
-            assert self._names() == self._before
-        assert not list(home().glob("applying/*"))
-        if applied := self.changes.applied:  # and the loss of that record would be seen
-            (self._run_folder / "workspace/applied.json").unlink()
-            with pytest.raises(SandboxError, match="is missing"):
-                self.changes.apply()
-        return applied
+@pytest.fixture(scope="module")
+def small_process():
+    line = [sys.executable, "-m", "tests.workspace.each_step"]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen(line, **pipes, cwd=Path(__file__).parents[2], text=True) as process:
+        yield process
 
 
 @pytest.fixture
-async def case(tmp_path, monkeypatch):
-    top = write(tmp_path / "top", BASE)
-    async with opened(top) as box:
-        write(box.inside, dict.fromkeys(["file", "folder", "gone"]))
-        changes = await box.save(THEIRS)
-    monkeypatch.setattr(os, "fsync", lambda _: None)  # only a power cut can tell
-    # Merged once, here: git's scratch folder would add steps that have nothing to do with the tree.
-    monkeypatch.setattr(merge, "merge", functools.cache(merge.merge))
-    changes.apply(to=write(top, OLD))
-    return Case(top, changes, box.run_folder)
+def check(small_process, tmp_path):
+    """Runs a function of `each_step` on a new case."""
 
+    def run(*call):
+        print(json.dumps([str(home()), str(tmp_path), *call]), file=small_process.stdin, flush=True)
+        if failure := json.loads(small_process.stdout.readline()):
+            pytest.fail(failure, pytrace=False)
 
-@pytest.fixture(params=["linux", "posix", "no hard links"])
-def unguarded(request, monkeypatch):
-    """Picks the kind of file system, and gives the paths that it may leave empty for a moment."""
-    if request.param != "linux":
-        monkeypatch.setattr(swap, "_renameat2", None)
-    if request.param == "no hard links":
-        monkeypatch.setattr(swap, "_link", lambda *_: False)
-        return ["file", "folder", "a", "link", "t"]
-    return ["file", "folder"] if request.param == "posix" else []
-
-
-def kill_at_each_step(case, sign, unguarded=()):
-    outcomes, mixed = [], 0
-    for step in itertools.count():
-        case.reset()
-        if not killed(case.changes.apply, nth(step), sign):
-            break
-        case.assert_each_is_old_or_new(but=unguarded)
-        mixed += visible(case.top) not in (OLD, NEW)
-        recovery.recover()
-        outcomes.append(case.assert_whole())
-    assert case.assert_whole()
-    assert mixed > 5 and outcomes == sorted(outcomes) and set(outcomes) == {False, True}
+    return run
 
 
 @pytest.mark.parametrize("sign", [signal.SIGTERM, signal.SIGHUP])
-def test_a_signal_at_each_step(case, sign):
-    kill_at_each_step(case, sign)
+def test_a_signal_at_each_step(check, sign):
+    check("linux", "kill_the_apply", sign)
 
 
-def test_sigkill_at_each_step(case, unguarded):
-    kill_at_each_step(case, signal.SIGKILL, unguarded)
+@pytest.mark.parametrize("system", ["linux", "posix", "no hard links"])
+def test_sigkill_at_each_step(check, system):
+    check(system, "kill_the_apply", signal.SIGKILL)
 
 
-@pytest.mark.parametrize("unguarded", ["linux", "posix"], indirect=True)
-def test_a_kill_at_each_step_of_the_recovery(case, unguarded):
-    def about_to_be_done(name, arguments):
-        return name == "replace" and str(arguments[1]).endswith(".done")
-
-    for step in itertools.count():
-        case.reset()
-        assert killed(case.changes.apply, about_to_be_done)
-        if not killed(recovery.recover, nth(step)):
-            break
-        case.assert_each_is_old_or_new(but=unguarded)
-        recovery.recover()
-        assert not case.assert_whole()
-    assert step > 20
+@pytest.mark.parametrize("system", ["linux", "posix"])
+def test_a_kill_at_each_step_of_the_recovery(check, system):
+    check(system, "kill_the_recovery")
 
 
 @pytest.mark.parametrize("fault", [OSError(errno.ENOSPC, "No space left"), KeyboardInterrupt()])
-@pytest.mark.parametrize("unguarded", ["linux", "posix"], indirect=True)
-def test_a_failure_at_each_step(case, fault, unguarded):
+@pytest.mark.parametrize("system", ["linux", "posix"])
+def test_a_failure_at_each_step(tmp_path, monkeypatch, fault, system):
+    case = Case(tmp_path, monkeypatch, system)
     for step in itertools.count():
         case.reset()
         when, failed, error = nth(step), [], None
@@ -173,19 +103,20 @@ def test_a_failure_at_each_step(case, fault, unguarded):
             error = raised
         if not failed:
             break
-        assert visible(case.top) == NEW or (error and read(case.top) == OLD)
-        assert visible(case.top) == OLD or not isinstance(error, OrchestratorError)
+        now = case.files()
+        assert now == NEW or (error and now == OLD and not list(case.top.glob(".*")))
+        assert now == OLD or not isinstance(error, OrchestratorError)
         recovery.recover()
         if case.changes.applied:
-            assert visible(case.top) == NEW
+            assert case.files() == NEW
         else:
             case.assert_whole()
     assert step > 40
 
 
-def test_a_folder_that_cannot_be_moved_is_replaced_all_the_same(case, monkeypatch):
+def test_a_folder_that_cannot_be_moved_is_replaced_all_the_same(tmp_path, monkeypatch):
     """As in an overlay, where it belongs to the image."""
-    monkeypatch.setattr(swap, "_renameat2", None)
+    case = Case(tmp_path, monkeypatch, "posix")
 
     def overlay(name, arguments):
         if name == "rename" and arguments[0] in ("folder", "x", "empty"):
@@ -197,17 +128,17 @@ def test_a_folder_that_cannot_be_moved_is_replaced_all_the_same(case, monkeypatc
     assert case.assert_whole()
 
 
-async def test_each_phase_is_on_the_disk_before_the_next_begins(tmp_path):
+def test_each_phase_is_on_the_disk_before_the_next_begins(tmp_path):
     top = write(tmp_path / "top", {"a": "1", "sub/b": "1"})
-    changes, steps = await changed(top, {"a": "2", "sub/b": "2"}), []
+    changes, steps = edited(top, {"a": "2", "sub/b": "2"}), []
 
     def note(name, arguments):
         if name == "fsync":
             steps.append(Path(os.readlink(f"/proc/self/fd/{arguments[0]}")).name.split("-")[0])
         elif name == "replace":
             steps.append(Path(arguments[1]).suffix.upper())
-        elif name in ("_linux_rename", "unlink"):
-            steps.append(name.strip("_").upper())
+        elif name in ("linux_rename", "unlink"):
+            steps.append(name.upper())
 
     with watched(note):
         changes.apply()
@@ -219,26 +150,26 @@ async def test_each_phase_is_on_the_disk_before_the_next_begins(tmp_path):
     assert steps[-3:] == [".JSON", "workspace", "UNLINK"]
 
 
-async def test_any_command_undoes_it_and_says_so(tmp_path, cli):
-    run_id = await recorded(write(tmp_path, THREE), EDITED)
+def test_any_command_undoes_it_and_says_so(tmp_path):
+    run_id = recorded(write(tmp_path, THREE), EDITED)
     halfway(Changes.load(runs_folder() / run_id).apply)
     assert visible(tmp_path) == EDITED | {"c": TEXT}
-    done = cli("runs", "--json")
+    done = quick_cli("runs", "--json")
     assert (done.returncode, read(tmp_path)) == (0, THREE)
     assert done.stderr == f"Undid the interrupted apply of run {run_id} to {tmp_path}.\n"
     assert run_id in done.stdout and "Undid" not in done.stdout
 
     halfway(Changes.load(runs_folder() / run_id).apply)
-    assert cli("rm", run_id).returncode == 0
+    assert quick_cli("rm", run_id).returncode == 0
     assert read(tmp_path) == THREE
 
 
-async def test_the_default_state_folder_is_looked_at_too(tmp_path, cli, monkeypatch):
+def test_the_default_state_folder_is_looked_at_too(tmp_path, monkeypatch):
     monkeypatch.delenv("ORCHESTRATOR_HOME")
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
     top = write(tmp_path / "top", THREE)
-    halfway((await changed(top, EDITED)).apply)
-    assert "Undid" in cli("apply", "--help").stderr
+    halfway(edited(top, EDITED).apply)
+    assert "Undid" in quick_cli("apply", "--help").stderr
     assert read(top) == THREE
 
     python = [sys.executable, "-X", "importtime", "-m", "orchestrator", "apply", "--help"]
@@ -247,23 +178,23 @@ async def test_the_default_state_folder_is_looked_at_too(tmp_path, cli, monkeypa
 
 
 @pytest.mark.parametrize("inner", ["", "sub"])
-async def test_a_run_reads_a_whole_tree(tmp_path, inner):
+def test_a_run_reads_a_whole_tree(tmp_path, inner):
     top = write(tmp_path / "sub", THREE)
     before = scan(tmp_path / inner).files
-    halfway((await changed(top, EDITED)).apply)
+    halfway(edited(top, EDITED).apply)
     assert scan(tmp_path / inner).files == before
 
 
-async def test_applying_again_and_to_another_folder(tmp_path):
+def test_applying_again_and_to_another_folder(tmp_path):
     top, other = write(tmp_path / "top", THREE), write(tmp_path / "other", THREE)
-    changes = await changed(top, EDITED)
+    changes = edited(top, EDITED)
     halfway(lambda: changes.apply(to=other))
     assert changes.apply(to=other) == ["a", "b", "c"]
     assert (read(top), read(other)) == (THREE, EDITED)
 
 
-async def test_edits_made_after_the_kill_are_kept(tmp_path, caplog):
-    changes = await changed(write(tmp_path, THREE), EDITED)
+def test_edits_made_after_the_kill_are_kept(tmp_path, caplog):
+    changes = edited(write(tmp_path, THREE), EDITED)
     halfway(changes.apply)
     mine = {"b": EDITED["b"] + b"mine\n", "c": TEXT + b"mine\n"}
     write(tmp_path, mine)
@@ -276,29 +207,29 @@ async def test_edits_made_after_the_kill_are_kept(tmp_path, caplog):
     assert visible(tmp_path) == EDITED | dict.fromkeys("bc", mine["b"])
 
 
-async def test_files_made_after_the_kill_are_kept(tmp_path):
-    changes = await changed(write(tmp_path, {"old/a": "1"}), {"old": None, "new/b": "", "z": "z"})
-    assert killed(changes.apply, nth(2, "_linux_rename"))
+def test_files_made_after_the_kill_are_kept(tmp_path):
+    changes = edited(write(tmp_path, {"old/a": "1"}), {"old": None, "new/b": "", "z": "z"})
+    assert killed(changes.apply, nth(2, "linux_rename"))
     write(tmp_path, {"new/mine": "", "z": "z", "old": None})
     recovery.recover()
     assert visible(tmp_path) == {"new/mine": b"", "z": b"z"}
     assert b"1" in read(staging(tmp_path)).values()
 
 
-@pytest.mark.parametrize("when", [nth(2, "_linux_rename"), nth(0, "unlink")], ids=["old", "new"])
-async def test_recovery_needs_nothing_from_the_run(tmp_path, when):
-    assert killed((await changed(write(tmp_path, THREE), EDITED)).apply, when)
+@pytest.mark.parametrize("when", [nth(2, "linux_rename"), nth(0, "unlink")], ids=["old", "new"])
+def test_recovery_needs_nothing_from_the_run(tmp_path, when):
+    assert killed(edited(write(tmp_path, THREE), EDITED).apply, when)
     finished = visible(tmp_path) == EDITED
     shutil.rmtree(runs_folder())
-    store.sweep(runs_folder())
+    claims.sweep(runs_folder())
     recovery.recover()
     assert read(tmp_path) == (EDITED if finished else THREE)
     assert not journal.pending() and not runs_folder().exists()
 
 
-async def test_a_folder_that_has_moved_is_undone_when_it_is_next_used(tmp_path, caplog):
+def test_a_folder_that_has_moved_is_undone_when_it_is_next_used(tmp_path, caplog):
     top = write(tmp_path / "top", THREE)
-    halfway((await changed(top, EDITED)).apply)
+    halfway(edited(top, EDITED).apply)
     moved = top.rename(tmp_path / "moved")
     for _ in range(2):
         recovery.recover()
@@ -310,8 +241,8 @@ async def test_a_folder_that_has_moved_is_undone_when_it_is_next_used(tmp_path, 
     assert read(moved) == THREE and not journal.pending()
 
 
-async def test_without_the_originals_applying_again_finishes_it(tmp_path, caplog):
-    changes = await changed(checkout(tmp_path, THREE), EDITED)
+def test_without_the_originals_applying_again_finishes_it(tmp_path, caplog):
+    changes = edited(checkout(tmp_path, THREE), EDITED)
     halfway(changes.apply)
     assert git(tmp_path, "status", "--porcelain") == " M a\n M b\n"
     git(tmp_path, "clean", "-fdx")
@@ -320,8 +251,8 @@ async def test_without_the_originals_applying_again_finishes_it(tmp_path, caplog
     assert not journal.pending()
 
 
-async def test_a_journal_without_originals_goes_with_its_run(tmp_path):
-    halfway((await changed(write(tmp_path, THREE), EDITED)).apply)
+def test_a_journal_without_originals_goes_with_its_run(tmp_path):
+    halfway(edited(write(tmp_path, THREE), EDITED).apply)
     shutil.rmtree(staging(tmp_path))
     scan(tmp_path)
     assert journal.pending()
@@ -330,9 +261,9 @@ async def test_a_journal_without_originals_goes_with_its_run(tmp_path):
     assert not journal.pending()
 
 
-async def test_originals_that_turn_up_do_not_undo_an_apply_that_was_finished_since(tmp_path):
+def test_originals_that_turn_up_do_not_undo_an_apply_that_was_finished_since(tmp_path):
     top = write(tmp_path / "top", THREE)
-    changes = await changed(top, EDITED)
+    changes = edited(top, EDITED)
     halfway(changes.apply)
     place = staging(top)
     away = place.rename(tmp_path / "away")
@@ -344,16 +275,16 @@ async def test_originals_that_turn_up_do_not_undo_an_apply_that_was_finished_sin
 
 @pytest.mark.parametrize("planted", [b"planted", Link("/etc/passwd"), Program(TEXT)])
 @pytest.mark.parametrize("name", ["0", "0.spare"])
-async def test_only_the_original_is_put_back(tmp_path, name, planted):
-    halfway((await changed(write(tmp_path, THREE), EDITED)).apply)
+def test_only_the_original_is_put_back(tmp_path, name, planted):
+    halfway(edited(write(tmp_path, THREE), EDITED).apply)
     write(staging(tmp_path), {"0": None, name: planted, "paths": "0 'elsewhere'\n"})
     recovery.recover()
     assert visible(tmp_path) == THREE | {"a": EDITED["a"]}
 
 
-async def test_recovery_follows_no_link(tmp_path):
+def test_recovery_follows_no_link(tmp_path):
     top = write(tmp_path / "top/sub", THREE).parent
-    changes = await changed(top, {f"sub/{name}": text for name, text in EDITED.items()})
+    changes = edited(top, {f"sub/{name}": text for name, text in EDITED.items()})
     for victim in (lambda: staging(top), lambda: top / "sub"):
         halfway(changes.apply)
         place = victim()
@@ -365,9 +296,9 @@ async def test_recovery_follows_no_link(tmp_path):
         write(top, {f"sub/{name}": text for name, text in THREE.items()})
 
 
-async def test_a_folder_without_a_journal_is_named_and_never_used(tmp_path, caplog):
+def test_a_folder_without_a_journal_is_named_and_never_used(tmp_path, caplog):
     """As the first release left one."""
-    changes = await changed(write(tmp_path, THREE), EDITED)
+    changes = edited(write(tmp_path, THREE), EDITED)
     left = ".orchestrator-apply-0123abcd"
     write(tmp_path, {"a": None, f"{left}/old-0": TEXT, f"{left}/paths": "old-0 'a'\n"})
     before = read(checkout(tmp_path, {f"sub/{left}/old-0": ""}))
@@ -387,8 +318,8 @@ async def test_a_folder_without_a_journal_is_named_and_never_used(tmp_path, capl
         (lambda text: json.dumps(json.loads(text) | {"version": 2}), "Upgrade"),
     ],
 )
-async def test_a_damaged_journal_is_an_error(tmp_path, damage, why):
-    changes = await changed(write(tmp_path, THREE), EDITED)
+def test_a_damaged_journal_is_an_error(tmp_path, damage, why):
+    changes = edited(write(tmp_path, THREE), EDITED)
     halfway(changes.apply)
     [file], before = journal.pending(), read(tmp_path)
     file.write_text(damage(file.read_text()))
@@ -404,8 +335,8 @@ async def test_a_damaged_journal_is_an_error(tmp_path, damage, why):
 
 
 @pytest.mark.parametrize("text", ["", '{"version": 1, "fol', "{}", "[]", '{"version": 1}'])
-async def test_a_damaged_record_is_an_error(tmp_path, text):
-    changes = await changed(checkout(tmp_path, THREE), EDITED)
+def test_a_damaged_record_is_an_error(tmp_path, text):
+    changes = edited(checkout(tmp_path, THREE), EDITED)
     [run] = runs_folder().iterdir()
     (run / "workspace/applied.json").write_text(text)
     for action in (changes.apply, lambda: changes.apply(branch="fix"), lambda: changes.applied):
@@ -414,12 +345,27 @@ async def test_a_damaged_record_is_an_error(tmp_path, text):
     assert read(tmp_path) == THREE and git(tmp_path, "branch") == "* main\n"
 
 
-async def test_what_cannot_be_undone_yet_stops_only_work_on_that_folder(tmp_path, caplog):
+def test_a_lost_record_does_not_pass_for_a_run_that_was_never_applied(tmp_path):
+    """Or an SDK program that resumes the run would silently get its files, and not the folder."""
+    changes = Changes.load(run := runs_folder() / recorded(write(tmp_path, THREE), EDITED))
+    save = Save.read(run)
+    assert not_applied(save, tmp_path) == ["a", "b", "c"]
+    changes.apply()
+    assert (not_applied(save, tmp_path), not_applied(save, None)) == ([], ["a", "b", "c"])
+    (run / "workspace/applied.json").unlink()
+    for action in (lambda: not_applied(save, tmp_path), lambda: changes.applied, changes.apply):
+        with pytest.raises(SandboxError, match=r"applied\.json, is missing.*apply --unverified"):
+            action()
+    assert Changes.load(run, unverified=True).apply() == []
+    assert not_applied(save, tmp_path) == []
+
+
+def test_what_cannot_be_undone_yet_stops_only_work_on_that_folder(tmp_path, caplog):
     top = write(tmp_path / "top", THREE)
-    halfway((await changed(top, EDITED)).apply)
+    halfway(edited(top, EDITED).apply)
 
     def read_only(name, _):
-        if name == "_linux_rename":
+        if name == "linux_rename":
             raise OSError(errno.EROFS, "Read-only file system")
 
     with watched(read_only):
@@ -432,10 +378,10 @@ async def test_what_cannot_be_undone_yet_stops_only_work_on_that_folder(tmp_path
     assert read(top) == THREE
 
 
-async def test_a_live_apply_is_left_alone_and_others_wait_for_it(tmp_path, monkeypatch):
+def test_a_live_apply_is_left_alone_and_others_wait_for_it(tmp_path, monkeypatch):
     top = write(tmp_path / "sub", THREE)
-    first, second = await changed(top, EDITED), await changed(tmp_path, {"sub/c": TEXT + b"2\n"})
-    when, paused, waiting = nth(2, "_linux_rename"), threading.Event(), threading.Semaphore(0)
+    first, second = edited(top, EDITED), edited(tmp_path, {"sub/c": TEXT + b"2\n"})
+    when, paused, waiting = nth(2, "linux_rename"), threading.Event(), threading.Semaphore(0)
     monkeypatch.setattr(journal.log, "info", lambda text: "Waiting" in text and waiting.release())
 
     def pause(*step):
@@ -454,9 +400,9 @@ async def test_a_live_apply_is_left_alone_and_others_wait_for_it(tmp_path, monke
     assert read(top) == EDITED | {"c": EDITED["c"] + b"2\n"}
 
 
-async def test_a_branch_is_recorded_if_and_only_if_it_was_made(tmp_path, monkeypatch):
+def test_a_branch_is_recorded_if_and_only_if_it_was_made(tmp_path, monkeypatch):
     top, outcomes = checkout(tmp_path / "top", THREE), []
-    changes = await changed(top, EDITED)
+    changes = edited(top, EDITED)
     monkeypatch.setattr("tempfile.tempdir", str(write(tmp_path / "scratch", {})))
 
     def at(step):
@@ -464,9 +410,9 @@ async def test_a_branch_is_recorded_if_and_only_if_it_was_made(tmp_path, monkeyp
         begun, when = [], nth(step)
 
         def is_step(name, arguments):
-            if name == "run_git" and "unpack-objects" in arguments[0]:
+            if name == "run" and "unpack-objects" in arguments:
                 begun.append(name)
-            return begun and name in ("run_git", "replace", "fsync") and when(name, arguments)
+            return begun and name in ("run", "replace", "fsync") and when(name, arguments)
 
         return is_step
 

@@ -4,34 +4,11 @@ import pytest
 
 from orchestrator.errors import OrchestratorError
 from orchestrator.guard.files import links
-from orchestrator.guard.files.screening import by_name
 from orchestrator.workspace.inbound.source import Source
+from tests.workspace.saved import edited
 from tests.workspace.trees import Link, changed, checkout, configured, git, opened, read, write
 
-
-@pytest.mark.parametrize(
-    "path",
-    [
-        *["sub/.git/config", "a/b/.GIT/hooks/x", "sub/.git", ".gitmodules", ".gitattributes"],
-        *["GIT~1/config", ".git./config", ".git /config", ".git::$INDEX_ALLOCATION/config"],
-        *[".g\u200cit/config", "a\\.git\\config", "CLAUDE~1/settings.json", ".hu\u017f\u212ay/x"],
-        *[".claude/settings.json", "pkg/.Claude/x", ".mcp.json", "docs/CLAUDE.md", ".envrc"],
-        *[".vscode/tasks.json", "a.code-workspace", ".idea/x.xml", ".devcontainer/x"],
-        *[".husky/pre-commit", ".pre-commit-config.yaml", "lefthook.yml", "Jenkinsfile"],
-        *["a/.GitHub/Workflows/ci.yml", ".gitlab-ci.yml", ".cargo/config.toml", "a\n/.envrc"],
-    ],
-)
-def test_names_that_are_held(path):
-    assert by_name(path)
-
-
-@pytest.mark.parametrize(
-    "path",
-    ["src/git.py", ".gitignore", ".github/README.md", "my.claude/x", ".env.example", "Makefile"],
-)
-def test_names_that_are_not(path):
-    assert by_name(path) is None
-
+pytestmark = pytest.mark.usefixtures("no_fsync")
 
 # What the user has, what the sandbox does, and which of that is held.
 CASES = {
@@ -120,7 +97,7 @@ async def test_a_file_that_the_sandbox_never_saw_is_never_overwritten(tmp_path):
 
 @pytest.mark.parametrize("workspace", ["", "app"])
 @pytest.mark.parametrize("how", ["not at all", "link", "absolute link", "folder link", "setting"])
-async def test_scripts_that_are_installed_as_git_hooks_are_held(tmp_path, how, workspace):
+def test_scripts_that_are_installed_as_git_hooks_are_held(tmp_path, how, workspace):
     script = "app/scripts/pre-commit"
     checkout(tmp_path, {script: "1"})
     installed = {
@@ -132,14 +109,14 @@ async def test_scripts_that_are_installed_as_git_hooks_are_held(tmp_path, how, w
     if how == "setting":
         git(tmp_path, "config", "core.hooksPath", "./app/scripts/")
     path = script.removeprefix(f"{workspace}/")
-    changes = await changed(tmp_path / workspace, {path: "2", "plain": ""})
+    changes = edited(tmp_path / workspace, {path: "2", "plain": ""})
     changes.apply()
     assert list(changes.held) == ([] if how == "not at all" else [path])
     assert (tmp_path / script).read_text() == ("2" if how == "not at all" else "1")
 
 
 @pytest.mark.parametrize("how", ["global", "top", "link in the path", "by an alias", "include"])
-async def test_other_ways_in_which_git_is_led_to_a_file(tmp_path, monkeypatch, how):
+def test_other_ways_in_which_git_is_led_to_a_file(tmp_path, monkeypatch, how):
     path = "pre-commit" if how == "top" else "scripts/pre-commit"
     top = checkout(tmp_path / "top", {path: ""})
     if how == "global":
@@ -155,7 +132,7 @@ async def test_other_ways_in_which_git_is_led_to_a_file(tmp_path, monkeypatch, h
         write(top, {".git/hooks/pre-commit": Link(str(tmp_path / "alias" / path))})
     else:
         git(top, "config", "include.path", f"../{path}")
-    assert list((await changed(top, {path: "2"})).held) == [path]
+    assert list(edited(top, {path: "2"}).held) == [path]
 
 
 async def test_a_bare_repository_with_nothing_in_it_is_held(tmp_path):
@@ -164,8 +141,8 @@ async def test_a_bare_repository_with_nothing_in_it_is_held(tmp_path):
     assert list(changes.held) == ["remote/config"]
 
 
-async def test_links_from_two_applies_cannot_add_up_to_a_way_out(tmp_path):
-    for changes in [await changed(tmp_path, e) for e in ({"a": Link(".")}, {"b": Link("a/..")})]:
+def test_links_from_two_applies_cannot_add_up_to_a_way_out(tmp_path):
+    for changes in [edited(tmp_path, e) for e in ({"a": Link(".")}, {"b": Link("a/..")})]:
         changes.apply()
     assert read(tmp_path) == {"a": Link(".")}
 

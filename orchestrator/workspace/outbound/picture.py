@@ -9,11 +9,11 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, Self
 
 from orchestrator.guard.files.rules import Place
-from orchestrator.store.tree import Change, Entry, Tree, folders_above, parent
+from orchestrator.guard.files.tree import Change, Entry, Tree, folders_above, parent
 
 
 class Known(NamedTuple):
-    """A file whose content the host holds."""
+    """A file whose content the host has."""
 
     entry: Entry
     signature: bytes = b""

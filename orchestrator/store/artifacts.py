@@ -9,8 +9,8 @@ from pathlib import Path
 
 from orchestrator.errors import SandboxError
 from orchestrator.guard.files import screening
-from orchestrator.store.store import Content
-from orchestrator.store.tree import LINK, Tree, ancestors, compare
+from orchestrator.guard.files.tree import LINK, Tree, ancestors, compare
+from orchestrator.store.shelves import Content
 from orchestrator.text import one_line
 
 
@@ -22,7 +22,7 @@ def acceptable(found: Tree) -> Tree:
     return {
         path: entry
         for path, entry in sorted(found.items())
-        if entry.mode != LINK and not screening.by_name(path) and not _marks_repository(path)
+        if entry.mode != LINK and screening.by_name(path).allowed and not _marks_repository(path)
     }
 
 
