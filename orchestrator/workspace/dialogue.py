@@ -91,6 +91,7 @@ class Dialogue(io.RawIOBase):
             with anyio.fail_after(0 if cancelled else self._patience):
                 return await action()
 
+        anyio.from_thread.check_cancelled()  # even if the sandbox never makes us wait
         started = time.monotonic()
         try:
             return anyio.from_thread.run(act)

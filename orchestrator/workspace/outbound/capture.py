@@ -71,10 +71,9 @@ class Capture:
         """Look at these names in each folder, or with none, at everything."""
         level, afresh = {"": Place()}, set() if touched else {""}
         while level:
-            afresh |= {folder for folder in level if ".gitignore" in touched.get(folder, ())}
-            names = {
-                f: None if f in afresh else touched[f] for f in level if f in afresh or f in touched
-            }
+            names: dict[str, set[str] | None] = {f: touched[f] for f in level if f in touched}
+            afresh |= {folder for folder in names if ".gitignore" in touched[folder]}
+            names |= dict.fromkeys(afresh)
             listings = self.scanner.list({f: self._ask(f, each) for f, each in names.items()})
             ignore_files = self._ignore_files({folder: listings[folder] for folder in afresh})
             afresh = set()
@@ -219,7 +218,8 @@ class Capture:
         return {path: known.entry.size for each in folders for path, known in each.brought.items()}
 
     def _read(self, paths: Iterable[str]) -> None:
-        folders = {path: self._now[parent(path)] for path in sorted(paths)}
+        if not (folders := {path: self._now[parent(path)] for path in sorted(paths)}):
+            return
         had = {p: None if p in self.anew else each.files.get(p) for p, each in folders.items()}
         found, unread = self.scanner.fetch(
             {p: k.entry if k else None for p, k in had.items()}, self.shelf

@@ -56,7 +56,7 @@ class Keeper:
     def __post_init__(self) -> None:
         self.changes = Changes(self.save)
         """As of the last save."""
-        self._packs = packs_of(self.save.run_folder)
+        self._packs, self._content = packs_of(self.save.run_folder), self.save.content
         self._program: Process | None = None
         self._seen: Picture | None = None
         self._saved: Picture | None = None
@@ -122,7 +122,7 @@ class Keeper:
             self._tidy(needed)
             shelf, checks = shelves.Shelf(self._packs), AnswerChecks(self._settings)
             before = self._seen or self._at_start()
-            facts = self.save.content, self._settings, self._baseline, before
+            facts = self._content, self._settings, self._baseline, before
             anew = before.brought if repack else {}
             with ExitStack() as unless_done:
                 unless_done.callback(self._tidy, needed, always=True)
