@@ -22,7 +22,7 @@ from orchestrator.layout import GATEWAY_PORT, PROXY_PORT
 from orchestrator.tasks import stage
 from orchestrator.wire.guest import BOOT_COMMAND, Guest
 from orchestrator.wire.process import PipeEnded, Process
-from orchestrator.workspace.inbound.session import Workspace, copy_in
+from orchestrator.workspace.inbound.loading import Workspace, copy_in
 from orchestrator.workspace.inbound.source import Source
 
 if TYPE_CHECKING:

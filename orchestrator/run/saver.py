@@ -26,7 +26,7 @@ from orchestrator.tasks import Signal, background
 from orchestrator.text import some
 from orchestrator.wire.guest import Guest
 from orchestrator.workspace.changes import Changes
-from orchestrator.workspace.inbound.session import Workspace
+from orchestrator.workspace.inbound.loading import Workspace
 from orchestrator.workspace.outbound.picture import Picture
 
 log = logging.getLogger(__name__)

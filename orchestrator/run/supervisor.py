@@ -36,7 +36,7 @@ from orchestrator.store import saves
 from orchestrator.tasks import background, in_thread, shielded, task_group
 from orchestrator.text import some
 from orchestrator.wire.process import NoRoom
-from orchestrator.workspace.inbound.session import Workspace
+from orchestrator.workspace.inbound.loading import Workspace
 from orchestrator.workspace.inbound.source import Source
 
 log = logging.getLogger(__name__)
