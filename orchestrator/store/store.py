@@ -28,16 +28,20 @@ def shared() -> Path:
     return home() / "store" / "v1"
 
 
+_CANNOT_USE = (
+    "Cannot use the stored files of the workspace: {error}. "
+    "Check the free space and permissions of ORCHESTRATOR_HOME."
+)
+
+
 @contextmanager
-def storing() -> Iterator[None]:
+def storing(message: str = _CANNOT_USE) -> Iterator[None]:
     """Report a failure of the host's own disk as such."""
     try:
         yield
     except OSError as error:
-        raise SandboxError(
-            f"Cannot use the stored files of the workspace: {one_line(str(error))}. "
-            "Check the free space and permissions of ORCHESTRATOR_HOME."
-        ) from None
+        facts = {"error": one_line(str(error)), "reason": error.strerror}
+        raise SandboxError(message.format(**facts)) from None
 
 
 def damaged(path: Path) -> SandboxError:
