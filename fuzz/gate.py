@@ -4,14 +4,14 @@ The hook and `can_use_tool` pass only `{"id": "open"}`. So whatever the requests
 tool must run with no other arguments, and at most once for each time that the hook was asked.
 """
 
-import asyncio
-import contextlib
-from types import SimpleNamespace
+import anyio
 
-from orchestrator.agent.gate import Gate
-from orchestrator.agent.messages import Refused
+from orchestrator.config.limits import Limits
 from orchestrator.config.policy import PolicySettings
+from orchestrator.guard.gate import actions
+from orchestrator.guard.gate.machine import Gate
 from orchestrator.guard.gate.permissions import Permissions
+from orchestrator.guard.gate.protocol import response
 from orchestrator.guard.policy.redaction import Redactor
 from orchestrator.guard.strict_json import parse_object
 from orchestrator.policy.policy import Policy
@@ -27,7 +27,6 @@ _SETTINGS = PolicySettings(
     ]
 )
 _POLICY, _REDACTOR = Policy(_SETTINGS, Principal(user="fuzz")), Redactor(_SETTINGS)
-_NO_TRAIL = SimpleNamespace(record=lambda kind, **data: None)
 
 
 def gate(data):
@@ -38,15 +37,15 @@ def gate(data):
         return 0
     if not isinstance(requests, list):
         return 0
-    return asyncio.run(_play([request for request in requests if isinstance(request, dict)]))
+    return anyio.run(_play, requests)
 
 
 async def _play(requests):
-    guard = Gate(Permissions(can_ask=True), _POLICY, _REDACTOR, _NO_TRAIL, dict)
-    guard.initialize({"hooks": HOOKS})
+    guard = Gate(Permissions(can_ask=True), _REDACTOR, Limits())
+    guard.from_program(_envelope({"subtype": "initialize", "hooks": HOOKS}))
     passed = ran = 0
 
-    async def program(request):
+    def program(request):
         nonlocal passed, ran
         if request["subtype"] == "hook_callback":
             if request["input"]["tool_input"] != ALLOWED:
@@ -64,6 +63,20 @@ async def _play(requests):
         return {}
 
     for request in requests:
-        with contextlib.suppress(Refused):
-            await guard.answer(request, program)
+        due = guard.from_agent(_envelope(request), 1)
+        while due:
+            match action := due.pop():
+                case actions.ToProgram(asked):
+                    answer = program(asked["request"])
+                    due += guard.from_program(response(asked["request_id"], answer))
+                case actions.AskPolicy(call):
+                    due += guard.done(action, await _POLICY.decide(call))
+                case actions.Step():
+                    due += guard.done(action)
+                case _:
+                    raise AssertionError(action)
     return ran
+
+
+def _envelope(request):
+    return {"type": "control_request", "request_id": "1", "request": request}

@@ -1,1 +1,1 @@
-"""The Claude Code process: its arguments, its messages and the gate in front of host tools."""
+"""The Claude Code process: what it is started with, the session around its gate, its history."""

@@ -4,15 +4,17 @@ The SDK reads up to 100 messages ahead of the program, whatever their size, and 
 we watch which of the messages that we gave it are still in memory, and pause on their weight.
 """
 
-import asyncio
 import weakref
 from collections import deque
 from typing import Any
 
-from orchestrator.agent.messages import Json
+import anyio
+
+from orchestrator.guard.gate.protocol import Json
+from orchestrator.tasks import Signal
 
 _SDK_READ_AHEAD = 101
-_ALWAYS_HELD = 3  # the newest message, the newest result, and the one that the program is at
+_ALWAYS_KEPT = 3  # the newest message, the newest result, and the one that the program is at
 
 
 class Watched(dict[str, Any]):
@@ -23,42 +25,38 @@ class Outbox:
     def __init__(self, max_weight: int) -> None:
         self._max_weight = max_weight
         self._waiting: deque[Json] = deque()
-        self._given: deque[tuple[weakref.ref[Watched], int]] = deque(maxlen=_SDK_READ_AHEAD)
-        self._changed = asyncio.Event()
-        self._ended = False
+        self._given: deque[tuple[weakref.ref[Json], int]] = deque(maxlen=_SDK_READ_AHEAD)
+        self._changed = Signal()
+        self.ended = False
 
     def post(self, message: Json, weight: int = 0) -> None:
-        if self._ended:
+        """One with a weight must be `Watched`."""
+        if self.ended:
             return
         if weight:
-            message = message if isinstance(message, Watched) else Watched(message)
             self._given.append((weakref.ref(message), weight))
         self._waiting.append(message)
-        self._changed.set()
+        self._changed.notify()
 
     def end(self) -> None:
         """What has been posted can still be taken."""
-        self._ended = True
-        self._changed.set()
+        self.ended = True
+        self._changed.notify()
 
     async def room(self) -> None:
         """Wait until the SDK has taken all that was posted, and holds little enough of it."""
-        while self._waiting and not self._ended:
-            await self._next_change()
-        while self._too_heavy() and not self._ended:
-            await asyncio.sleep(0.05)
+        while self._waiting and not self.ended:
+            await self._changed.wait()
+        while self._too_heavy() and not self.ended:
+            await anyio.sleep(0.05)
 
     async def take(self) -> Json | None:
         """The next message, or None after the last."""
-        while not (self._waiting or self._ended):
-            await self._next_change()
-        self._changed.set()
+        while not (self._waiting or self.ended):
+            await self._changed.wait()
+        self._changed.notify()
         return self._waiting.popleft() if self._waiting else None
 
     def _too_heavy(self) -> bool:
-        held = [weight for message, weight in self._given if message() is not None]
-        return len(held) > _ALWAYS_HELD and sum(held) > self._max_weight
-
-    async def _next_change(self) -> None:
-        self._changed.clear()
-        await self._changed.wait()
+        kept = [weight for message, weight in self._given if message() is not None]
+        return len(kept) > _ALWAYS_KEPT and sum(kept) > self._max_weight

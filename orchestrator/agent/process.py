@@ -1,6 +1,5 @@
 """The agent process as a source and sink of JSON messages, each of a bounded size."""
 
-import asyncio
 import json
 import logging
 import weakref
@@ -9,10 +8,9 @@ from contextlib import ExitStack, suppress
 
 import anyio
 
-from orchestrator.agent import api_errors
-from orchestrator.agent.messages import Json
 from orchestrator.agent.outbox import Watched
 from orchestrator.errors import LimitError, OrchestratorError
+from orchestrator.guard.gate.protocol import Json, table
 from orchestrator.guard.strict_json import parse_object, size, weight
 from orchestrator.wire.memory import Allocation
 from orchestrator.wire.process import Process
@@ -22,7 +20,8 @@ log = logging.getLogger(__name__)
 _STDERR_TAIL = 2000  # enough for a stack trace's last frames
 _STDERR_LINE = 2**16
 _WORTH_MEASURING = 2**18
-STREAM_ENDED = (anyio.BrokenResourceError, anyio.ClosedResourceError)
+_LONGEST_REWORDED = 4096  # the binary's are a few sentences; rewording must not multiply a forgery
+_STREAM_ENDED = (anyio.BrokenResourceError, anyio.ClosedResourceError)
 
 StderrCallback = Callable[[str], Awaitable[object] | None]
 
@@ -46,35 +45,35 @@ class AgentProcess:
         reword: Callable[[str], str] = str,
     ) -> None:
         """`reword` is given the text of each report that a model request has failed for good."""
-        self.process = process
+        self._process = process
         self._reword = reword
         self._max_message = max_message
         self._on_stderr = on_stderr
         self._tail = b""
-        self._writing = asyncio.Lock()
-        self._stderr = asyncio.create_task(self._read_stderr())
+        self._writing = anyio.Lock(fast_acquire=True)
+        self._stderr_over = anyio.Event()
 
     async def send(self, message: Json) -> None:
         """A failure to write is left for the reader to explain."""
         async with self._writing:
-            with suppress(*STREAM_ENDED):
-                await self.process.stdio.send(json.dumps(message).encode() + b"\n")
+            with suppress(*_STREAM_ENDED):
+                await self._process.stdio.send(json.dumps(message).encode() + b"\n")
 
     async def end_input(self) -> None:
         async with self._writing:
-            await self.process.stdio.send_eof()
+            await self._process.stdio.send_eof()
 
     async def messages(self) -> AsyncGenerator[tuple[Json, int], None]:
         """Each message with its weight in memory, until the output ends."""
         line = bytearray()
-        with suppress(*STREAM_ENDED), ExitStack() as ending:
-            hold = ending.enter_context(Allocation(self.process.memory))
+        with suppress(*_STREAM_ENDED), ExitStack() as ending:
+            room = ending.enter_context(Allocation(self._process.memory))
             ending.callback(line.clear)  # or an error's traceback would keep it
-            async for data in self.process.stdio:
+            async for data in self._process.stdio:
                 for number, piece in enumerate(data.split(b"\n")):
                     if number:
                         if line.startswith(b"{"):  # the SDK too skips stray lines of text
-                            yield await self._parse(line, hold)
+                            yield await self._parse(line, room)
                         line.clear()
                     line += piece
                     if len(line) > self._max_message:
@@ -82,28 +81,24 @@ class AgentProcess:
                             f"The agent sent a message of more than {self._max_message:,} bytes. "
                             "Raise limits.message, or max_buffer_size if you set that."
                         )
-                await hold.resize(len(line))
+                await room.resize(len(line))
 
     async def stderr_tail(self) -> str:
-        await asyncio.wait([self._stderr], timeout=1)
+        with anyio.move_on_after(1):
+            await self._stderr_over.wait()
         return self._tail.decode(errors="replace").strip()
 
-    async def aclose(self) -> None:
-        self.process.close()
-        await self.stderr_tail()
-        self._stderr.cancel()  # the callback's loop may have stopped
-        await asyncio.wait([self._stderr])
-
-    async def _read_stderr(self) -> None:
+    async def read_stderr(self) -> None:
         rest = b""
-        with suppress(*STREAM_ENDED):
-            async for data in self.process.stderr:
+        with suppress(*_STREAM_ENDED):
+            async for data in self._process.stderr:
                 self._tail = (self._tail + data)[-_STDERR_TAIL:]
                 *lines, rest = (rest + data).split(b"\n")
                 if len(rest) > _STDERR_LINE:
                     lines, rest = [*lines, rest], b""
                 await self._report(lines)
         await self._report([rest])
+        self._stderr_over.set()
 
     async def _report(self, lines: list[bytes]) -> None:
         for line in filter(bytes.strip, lines):
@@ -113,19 +108,31 @@ class AgentProcess:
             except Exception:
                 log.debug("The stderr callback raised.", exc_info=True)
 
-    async def _parse(self, line: bytearray, lines_hold: Allocation) -> tuple[Json, int]:
+    async def _parse(self, line: bytearray, lines_room: Allocation) -> tuple[Json, int]:
         """The message counts against the sandbox, in place of its line, while anyone keeps it."""
-        message, hold, heft = Watched(), Allocation(self.process.memory), weight(line)
-        weakref.finalize(message, hold.shrink, 0)
-        await hold.resize(heft)
+        message, room, heft = Watched(), Allocation(self._process.memory), weight(line)
+        weakref.finalize(message, room.shrink, 0)
+        await room.resize(heft)
         try:
             message.update(parse_object(line))
         except ValueError as error:
             reason = f"The agent sent a message that cannot be read: {error}."
             raise OrchestratorError(reason) from None
         line.clear()
-        lines_hold.shrink(0)
+        lines_room.shrink(0)
         if heft > _WORTH_MEASURING:
-            hold.shrink(heft := size(message))
-        api_errors.reword(message, self._reword)
+            room.shrink(heft := size(message))
+        self._reword_api_error(message)
         return message, heft
+
+    def _reword_api_error(self, message: Json) -> None:
+        """In place. What the model itself wrote is never changed."""
+        match message:
+            case {"type": "result", "terminal_reason": "api_error"}:
+                place, key = message, "result"
+            case {"type": "assistant", "message": {"content": [first, *_]}} if message.get("error"):
+                place, key = table(first), "text"
+            case _:
+                return
+        if isinstance(text := place.get(key), str) and len(text) <= _LONGEST_REWORDED:
+            place[key] = self._reword(text)

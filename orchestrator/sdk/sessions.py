@@ -5,7 +5,6 @@ it and carry on. Each function also takes `config` and `principal`, and finds on
 conversations of that principal: by default, whoever is logged in.
 """
 
-import asyncio
 import itertools
 import logging
 from collections import defaultdict
@@ -28,14 +27,16 @@ from claude_agent_sdk import (
     SessionStoreEntry,
 )
 
-from orchestrator.agent import sdk, side_files, transcripts
-from orchestrator.agent.messages import Json
-from orchestrator.agent.transcripts import Conversation
+from orchestrator.agent import sdk
+from orchestrator.agent.history import side_files, transcripts
+from orchestrator.agent.history.transcripts import Conversation
 from orchestrator.config import SandboxConfig
 from orchestrator.errors import ConfigError, OrchestratorError
+from orchestrator.guard.gate.protocol import Json
 from orchestrator.principal import Principal
 from orchestrator.records.audit import has_writer
 from orchestrator.records.sessions import Held, SessionIndex
+from orchestrator.tasks import in_thread
 
 __all__ = [
     "delete_session",
@@ -146,10 +147,10 @@ def fork_session(
 def delete_session(session_id: str, directory: str | None = None, **whose: Unpack[Whose]) -> None:
     """Delete every run's copy of a conversation. Their changes and audit trails stay."""
     index = _require(session_id, directory, whose).index
-    folders = [held.folder() for held in index.copies(session_id)]
+    folders = [copy.folder() for copy in index.copies(session_id)]
     if live := next(filter(has_writer, folders), None):
         raise ConfigError(f"Run {live.name} is still using that conversation. End it first.")
-    for folder in {held.run_folder for held in index.copies()}:  # they go along with any resume
+    for folder in {copy.run_folder for copy in index.copies()}:  # they go along with any resume
         side_files.remove(folder, session_id)
     for folder in reversed(folders):  # the newest last, or an older copy might take its place
         transcripts.remove(folder, session_id)
@@ -166,7 +167,7 @@ async def import_session_to_store(
     **whose: Unpack[Whose],
 ) -> None:
     """Copy a conversation into a `session_store`, under the keys that a run would have used."""
-    found = await anyio.to_thread.run_sync(_require, session_id, directory, whose)
+    found = await in_thread(_require, session_id, directory, whose)
     size = batch_size if batch_size > 0 else 500
     for file, entries in found.files.items():
         key = SessionKey(project_key=found.project_key, session_id=session_id)
@@ -180,12 +181,12 @@ async def import_session_to_store(
 class _Stored:
     """One conversation as a session store, which is the form that the SDK can read and edit."""
 
-    def __init__(self, index: SessionIndex, held: Held | None, files: Conversation) -> None:
+    def __init__(self, index: SessionIndex, copy: Held | None, files: Conversation) -> None:
         self.store = cast(SessionStore, self)  # the protocol's other methods are optional
         self.index = index
-        self.held = held
+        self.copy = copy
         self.files = files
-        self.project_key = stock.project_key_for_directory((held and held.workspace) or None)
+        self.project_key = stock.project_key_for_directory((copy and copy.workspace) or None)
 
     async def load(self, key: SessionKey) -> list[SessionStoreEntry] | None:
         name = "/".join(filter(None, [key["session_id"], key.get("subpath")]))
@@ -195,10 +196,10 @@ class _Stored:
         return sorted(filter(None, map(_subpath, self.files)))
 
     async def append(self, key: SessionKey, entries: list[SessionStoreEntry]) -> None:
-        assert self.held is not None
-        folder, session_id = self.held.run_folder, key["session_id"]
+        assert self.copy is not None
+        folder, session_id = self.copy.run_folder, key["session_id"]
         transcripts.add(folder, f"{session_id}.jsonl", cast(list[Json], entries))
-        if session_id != self.held.session_id:  # a fork
+        if session_id != self.copy.session_id:  # a fork
             self.index.add(folder.name, session_id)
 
 
@@ -208,17 +209,17 @@ def _index(config: SandboxConfig | None = None, principal: Principal | None = No
 
 def _find(session_id: str, directory: str | None, whose: Whose) -> _Stored:
     index = _index(**whose)
-    held = next(_within(directory, index.copies(session_id)), None)
-    return _Stored(index, held, transcripts.read(held.folder(), session_id) if held else {})
+    copy = next(_within(directory, index.copies(session_id)), None)
+    return _Stored(index, copy, transcripts.read(copy.folder(), session_id) if copy else {})
 
 
 def _summaries(index: SessionIndex, copies: Iterable[Held]) -> Iterator[SDKSessionInfo]:
     """Of each conversation's newest copy, newest first. A run's transcript is read once."""
     by_run, seen = defaultdict[Path, list[Held]](list), set[str]()
-    for held in copies:
-        if held.session_id not in seen:
-            seen.add(held.session_id)
-            by_run[held.run_folder].append(held)
+    for copy in copies:
+        if copy.session_id not in seen:
+            seen.add(copy.session_id)
+            by_run[copy.run_folder].append(copy)
     for folder in sorted(by_run, key=_last_modified, reverse=True):
         try:
             ends = transcripts.ends(by_run[folder][0].folder())
@@ -229,13 +230,13 @@ def _summaries(index: SessionIndex, copies: Iterable[Held]) -> Iterator[SDKSessi
             log.warning("The conversations of run %s are left out. %s", folder.name, error)
 
 
-def _summary(index: SessionIndex, held: Held, ends: transcripts.Ends) -> SDKSessionInfo | None:
-    stored = _Stored(index, held, transcripts.parse(held.run_folder, [*ends.head, *ends.tail]))
-    info = _now(stock.get_session_info_from_store(stored.store, held.session_id))
-    modified = _last_modified(held.run_folder)
+def _summary(index: SessionIndex, copy: Held, ends: transcripts.Ends) -> SDKSessionInfo | None:
+    stored = _Stored(index, copy, transcripts.parse(copy.run_folder, [*ends.head, *ends.tail]))
+    info = _now(stock.get_session_info_from_store(stored.store, copy.session_id))
+    modified = _last_modified(copy.run_folder)
     # Programs resume in `cwd`, so the container must not get to choose it.
     return info and replace(
-        info, cwd=held.workspace or None, last_modified=modified, file_size=ends.size
+        info, cwd=copy.workspace or None, last_modified=modified, file_size=ends.size
     )
 
 
@@ -255,7 +256,7 @@ def _within(directory: str | None, copies: list[Held], worktrees: bool = True) -
         return iter(copies)
     folders = [directory, *(sdk.worktrees(directory) if worktrees else ())]
     wanted = {Path(folder).resolve() for folder in folders}
-    return (held for held in copies if Path(held.workspace).absolute() in wanted)
+    return (copy for copy in copies if Path(copy.workspace).absolute() in wanted)
 
 
 def _last_modified(run_folder: Path) -> int:
@@ -271,4 +272,4 @@ def _subpath(file: str) -> str:
 def _now(work: Coroutine[Any, Any, T]) -> T:
     """These functions block, like the SDK's, and may be called inside a running loop."""
     with ThreadPoolExecutor(1) as thread:
-        return thread.submit(asyncio.run, work).result()
+        return thread.submit(anyio.run, lambda: work).result()

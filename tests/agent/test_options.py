@@ -7,8 +7,8 @@ import pytest
 from claude_agent_sdk import ClaudeAgentOptions
 
 from orchestrator import ConfigError, SandboxConfig, SandboxWarning, query
-from orchestrator.agent.command import translate
-from orchestrator.agent.options import command_for
+from orchestrator.agent.options.command import translate
+from orchestrator.agent.options.fields import command_for
 from orchestrator.testing import ScriptedModel
 from tests.support.agents import bash, billing, bypassing, result_of
 

@@ -7,7 +7,7 @@ import uuid
 import pytest
 
 from orchestrator import ConfigError, Principal, Sandbox, SandboxConfig, SandboxError, sdk
-from orchestrator.agent import transcripts
+from orchestrator.agent.history import transcripts
 from orchestrator.records.runs import RunStore
 from tests.support.agents import ask, bash, bypassing, result_of
 

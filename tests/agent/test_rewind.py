@@ -3,8 +3,8 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from orchestrator.agent import calls
-from orchestrator.agent.rewind import as_told, close_turn, rewind
+from orchestrator.agent.history import calls
+from orchestrator.agent.history.rewind import as_told, close_turn, rewind
 
 
 def said(reply, call=None):

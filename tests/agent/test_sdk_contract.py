@@ -3,17 +3,22 @@
 import dataclasses
 import inspect
 import re
+import subprocess
 import typing
 from pathlib import Path
 
+import claude_agent_sdk
 import pytest
 from claude_agent_sdk import ClaudeAgentOptions, ClaudeSDKClient, InMemorySessionStore, Transport
+from claude_agent_sdk._internal import message_parser, query
 from claude_agent_sdk._internal.session_store import file_path_to_session_key
 from claude_agent_sdk._internal.transport.subprocess_cli import SubprocessCLITransport
 from claude_agent_sdk.types import HookEvent, HookMatcher, PermissionMode
 
 import orchestrator
-from orchestrator.agent import options, sdk
+from orchestrator.agent import sdk
+from orchestrator.agent.options import fields as options
+from orchestrator.guard.gate import flags, protocol
 
 
 def test_every_option_has_one_stated_fate():
@@ -46,17 +51,35 @@ def test_the_arguments_are_the_ones_we_translate():
     )
 
 
-def test_the_sdk_has_no_flag_that_we_have_not_looked_at():
+def test_the_sdk_has_no_flag_that_the_table_lacks():
     source = inspect.getsource(SubprocessCLITransport._build_command)
-    assert " ".join(sorted(set(re.findall(r'"--([\w-]+)"', source)))) == (
-        "add-dir allowedTools append-system-prompt await-initialize betas continue "
-        "disallowedTools effort fallback-model fork-session include-hook-events "
-        "include-partial-messages input-format json-schema max-budget-usd max-thinking-tokens "
-        "max-turns mcp-config model output-format permission-mode permission-prompt-tool "
-        "plugin-dir resume resume-drops-turn resume-session-at session-id session-mirror "
-        "setting-sources settings strict-mcp-config system-prompt system-prompt-file task-budget "
-        "thinking thinking-display tools verbose"
-    )
+    found = set(re.findall(r'"(--\w[\w-]*)["=]', re.sub("# .*", "", source)))
+    assert {"--add-dir", "--verbose"} <= found <= {*flags.USES, *flags.REFUSED}
+
+
+def test_the_binary_has_no_flag_that_the_table_lacks(tmp_path):
+    binary = Path(claude_agent_sdk.__file__).parent / "_bundled" / "claude"
+    shown = subprocess.check_output([binary, "--help"], env={"HOME": tmp_path}, text=True)
+    spellings = re.findall(r"^  (-[\w-]+(?:, -[\w-]+)*)", shown, re.MULTILINE)
+    found = {flag for each in spellings for flag in each.split(", ")}
+    assert {"-p", "--allowed-tools"} <= found <= {*flags.USES, *flags.REFUSED}
+
+
+def test_the_sdk_has_no_message_or_request_that_the_tables_lack():
+    source, parser = inspect.getsource(query), inspect.getsource(message_parser.parse_message)
+    read = {*re.findall(r'msg_type == "(\w+)"', source), *re.findall(r'\n {8}case "(\w+)"', parser)}
+    assert {"transcript_mirror", "result"} <= read <= protocol.FROM_AGENT.keys()
+
+    written = set(re.findall(r'"type": "(\w+)"', source + inspect.getsource(ClaudeSDKClient)))
+    made_for_itself = {"system", "error", "end"}
+    assert {"user"} <= written - made_for_itself <= protocol.FROM_PROGRAM.keys()
+
+    handler = inspect.getsource(query.Query._handle_control_request)
+    served = set(re.findall(r'subtype == "(\w+)"', handler))
+    assert {"hook_callback"} <= served <= protocol.AGENT_REQUESTS.keys()
+
+    sent = set(re.findall(r'"subtype": "(\w+)"', source)) - {"success", "error", "mirror_error"}
+    assert {"interrupt"} <= sent <= protocol.PROGRAM_REQUESTS.keys()
 
 
 async def test_the_sdk_sets_no_variable_that_we_do_not(monkeypatch):

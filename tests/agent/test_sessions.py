@@ -7,7 +7,7 @@ import pytest
 from claude_agent_sdk import InMemorySessionStore, project_key_for_directory
 
 from orchestrator import ConfigError, LimitError, Principal, Sandbox, SandboxConfig, Status, query
-from orchestrator.agent import transcripts
+from orchestrator.agent.history import transcripts
 from orchestrator.records.runs import RunStore
 from tests.support.agents import ask, bash, bypassing, result_of
 

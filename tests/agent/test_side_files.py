@@ -5,7 +5,7 @@ import re
 import pytest
 
 from orchestrator import ClaudeSDKClient, Sandbox, SandboxConfig, query
-from orchestrator.agent import side_files
+from orchestrator.guard.gate.crossing import side_files
 from orchestrator.testing import ToolUse
 from tests.support.agents import ask, bash, bypassing, result_of
 
@@ -91,4 +91,4 @@ async def test_too_much_of_it_is_left_with_a_warning_and_the_work_is_saved(
 )
 def test_the_container_cannot_name_any_other_file(path):
     digest = "0" * 64
-    assert side_files.listed(f"{digest}  {path}\n{digest}  plans/a.md\n") == {"plans+a.md": digest}
+    assert side_files(f"{digest}  {path}\n{digest}  plans/a.md\n") == {"plans+a.md": digest}

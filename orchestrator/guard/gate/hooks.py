@@ -1,12 +1,11 @@
-"""The program's hooks: which of them a call must pass, and what their answers mean. No I/O."""
+"""The program's hooks: which of them a call must pass, and what their answers mean."""
 
 import re
 from dataclasses import dataclass
 from typing import Literal
 
-from orchestrator.agent.messages import Json, table
-
-Decision = Literal["allow", "deny", "ask", "defer"] | None
+from orchestrator.guard.gate.protocol import Json
+from orchestrator.guard.verdict import Decision, Denied
 
 _LIST_OF_NAMES = re.compile(r"[A-Za-z0-9_|, -]+")
 _TYPES = {
@@ -38,14 +37,32 @@ class Hook:
         except re.error:
             return if_unsure  # JavaScript may read it, so the hook cannot be ruled out
 
+    def output(self, **specific: object) -> Json:
+        return {"hookSpecificOutput": {"hookEventName": self.event, **specific}}
+
+
+POLICY_HOOK = Hook("orchestrator_policy", "PreToolUse")
+REDACTION_HOOK = Hook("orchestrator_redaction", "PostToolUse")
+BRIEFING_HOOK = Hook("orchestrator_briefing", "UserPromptSubmit")
+
 
 @dataclass(frozen=True)
-class Answer:
-    """What a check said about a call."""
+class Opinion:
+    """What one check said about a call. Unlike a verdict, it may be none, and may rewrite it."""
 
-    decision: Decision = None
+    decision: Decision | Literal["defer"] | None = None
     reason: str = ""
     rewrite: Json | None = None
+
+    def as_output(self, original: Json) -> Json:
+        """A PreToolUse hook's output, with this in place of whatever decision it held."""
+        specific = {
+            **original.get("hookSpecificOutput", {}),
+            "hookEventName": "PreToolUse",
+            "permissionDecision": self.decision,
+            "permissionDecisionReason": self.reason,
+        }
+        return {**original, "hookSpecificOutput": specific}
 
 
 def registered(config: Json) -> dict[str, Hook]:
@@ -58,47 +75,33 @@ def registered(config: Json) -> dict[str, Hook]:
     }
 
 
-def read_pre_tool_use(output: object) -> Answer:
-    """Raises ValueError for nonsense, which is not the same as having no opinion."""
-    if not isinstance(output, dict):
-        raise ValueError("its answer is not an object")
+def read_pre_tool_use(output: Json) -> Opinion:
+    """Raises Denied for nonsense, which is not the same as having no opinion."""
     for key, expected in _TYPES.items():
         if key in output and not isinstance(output[key], expected):
-            raise ValueError(f"its {key} has the wrong type")
+            raise Denied(f"its {key} has the wrong type")
     if output.keys() & {"permissionDecision", "updatedInput", "behavior"}:
-        raise ValueError("its decision is not inside hookSpecificOutput")
+        raise Denied("its decision is not inside hookSpecificOutput")
     if output.get("decision", "block") not in ("approve", "block"):
-        raise ValueError('its decision is neither "approve" nor "block"')
+        raise Denied('its decision is neither "approve" nor "block"')
     specific = output.get("hookSpecificOutput", {"hookEventName": "PreToolUse"})
     if specific.get("hookEventName") != "PreToolUse":
-        raise ValueError('its hookEventName is not "PreToolUse"')
+        raise Denied('its hookEventName is not "PreToolUse"')
     if specific.get("permissionDecision", "deny") not in ("allow", "deny", "ask", "defer"):
-        raise ValueError("its permissionDecision is not allow, deny, ask or defer")
+        raise Denied("its permissionDecision is not allow, deny, ask or defer")
     if not isinstance(specific.get("updatedInput", {}), dict):
-        raise ValueError("its updatedInput is not an object")
+        raise Denied("its updatedInput is not an object")
 
     reason = str(specific.get("permissionDecisionReason") or output.get("reason") or "")
     if output.get("decision") == "block":
-        return Answer("deny", reason)
+        return Opinion("deny", reason)
     decision = specific.get("permissionDecision", "allow" if "decision" in output else None)
-    return Answer(decision, reason, specific.get("updatedInput"))
+    return Opinion(decision, reason, specific.get("updatedInput"))
 
 
-def read_permission(result: object) -> Answer:
+def read_permission(result: Json) -> Opinion:
     """The answer of `can_use_tool`, or the `decision` of a PermissionRequest hook."""
-    result = table(result)
     rewrite = result.get("updatedInput")
     if result.get("behavior") == "allow" and isinstance(rewrite, dict | None):
-        return Answer("allow", rewrite=rewrite or None)  # the binary reads {} as no change
-    return Answer("deny", str(result.get("message", "")))
-
-
-def pre_tool_use_output(answer: Answer, original: Json | None = None) -> Json:
-    """Put `answer` in place of whatever decision the `original` output holds."""
-    specific = {
-        **table(table(original).get("hookSpecificOutput")),
-        "hookEventName": "PreToolUse",
-        "permissionDecision": answer.decision,
-        "permissionDecisionReason": answer.reason,
-    }
-    return {**table(original), "hookSpecificOutput": specific}
+        return Opinion("allow", rewrite=rewrite or None)  # the binary reads {} as no change
+    return Opinion("deny", str(result.get("message", "")))

@@ -1,15 +1,17 @@
-"""The permission mode and rules, as they bear on host tools. No I/O.
+"""The permission mode and rules, as they bear on host tools.
 
 The binary keeps its own copy, which a taken-over container can ignore. This one is built only
 from what the host said: arguments, settings, and later changes of mode or rules.
+Only `Permissions` changes either.
 """
 
 import json
 import re
-from dataclasses import dataclass, field
+from collections.abc import Iterable
+from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
-from orchestrator.agent.messages import Json, table
+from orchestrator.guard.gate.protocol import Json, table
 
 BEHAVIOURS = ("allow", "ask", "deny")
 EXIT_PLAN_MODE = "ExitPlanMode"
@@ -38,7 +40,7 @@ class HostCall:
 
 
 @dataclass(frozen=True)
-class Rule:
+class PermissionRule:
     tool: str
     specifier: str = ""
 
@@ -68,27 +70,33 @@ class Rule:
         return self.tool == call.server_name or _glob(call.name, self.tool)
 
 
-def parse_rules(text: str) -> list[Rule]:
-    return [Rule(tool, re.sub(r"\\(.)", r"\1", inside)) for tool, inside in _RULE.findall(text)]
+def parse_rules(text: str) -> list[PermissionRule]:
+    found = _RULE.findall(text)
+    return [PermissionRule(tool, re.sub(r"\\(.)", r"\1", inside)) for tool, inside in found]
 
 
-@dataclass
 class Permissions:
-    mode: str = "default"
-    can_ask: bool = False
-    """Whether the program has a `can_use_tool`."""
-    rules: dict[str, list[Rule]] = field(default_factory=lambda: {b: [] for b in BEHAVIOURS})
-    mode_is_given: bool = False
-    """By an argument, which goes before the settings' `defaultMode`."""
-    disabled_servers: set[str] = field(default_factory=set)
-    _never_bypassed: set[str] = field(default_factory=set)
-    _declared: dict[str, list[tuple[str, Rule]]] = field(default_factory=dict)  # by server
-    _applied: list[Rule] = field(default_factory=list)  # allow rules that later settings replace
+    def __init__(self, mode: str | None = None, *, can_ask: bool = False) -> None:
+        self.can_ask = can_ask
+        """Whether the program has a `can_use_tool`."""
+        self.rules: dict[str, list[PermissionRule]] = {each: [] for each in BEHAVIOURS}
+        self.disabled_servers: set[str] = set()
+        self.read_only: set[tuple[str, str]] = set()
+        self._mode = mode or "default"
+        self._mode_is_given = bool(mode)  # a flag goes before the settings' `defaultMode`
+        self._bypass_request: str | None = None
+        self._never_bypassed: set[str] = set()
+        self._declared: dict[str, list[tuple[str, PermissionRule]]] = {}  # by server
+        self._applied: list[PermissionRule] = []  # allow rules that later settings replace
 
-    def allowing(self, call: HostCall) -> Rule | None:
+    @property
+    def mode(self) -> str:
+        return self._mode
+
+    def allowing(self, call: HostCall) -> PermissionRule | None:
         return next((rule for rule in self.rules["allow"] if rule.allows(call)), None)
 
-    def restricting(self, behaviour: str, call: HostCall) -> Rule | None:
+    def restricting(self, behaviour: str, call: HostCall) -> PermissionRule | None:
         declared = [rule for b, rule in self._declared.get(call.server, ()) if b == behaviour]
         rules = (*self.rules[behaviour], *declared)
         return next((rule for rule in rules if rule.restricts(call)), None)
@@ -99,29 +107,36 @@ class Permissions:
     def mentions(self, behaviour: str, tool: str) -> bool:
         return any(_glob(tool, rule.tool) for rule in self.rules[behaviour])
 
+    def add_rules(self, behaviour: str, texts: Iterable[str]) -> None:
+        self.rules[behaviour] += parse_rules(",".join(texts))
+
     def add_settings(self, settings: Json) -> None:
         """The settings that the agent starts with."""
         for behaviour in BEHAVIOURS:
             self.rules[behaviour] += _rules_in(settings, behaviour)
-        if not self.mode_is_given:
-            self.mode = table(settings.get("permissions")).get("defaultMode", self.mode)
+        if not self._mode_is_given:
+            self._mode = table(settings.get("permissions")).get("defaultMode", self._mode)
 
-    def limit_built_in_tools(self, names: list[str]) -> None:
+    def limit_built_in_tools(self, names: set[str]) -> None:
         """Of the built-in tools, only these two bear on the host."""
         for tool in (READ_RESOURCE, EXIT_PLAN_MODE):
-            if not {"default", tool, tool.removesuffix("Tool")} & {*names}:
-                self.rules["deny"].append(Rule(tool))
+            if not {"default", tool, tool.removesuffix("Tool")} & names:
+                self.rules["deny"].append(PermissionRule(tool))
 
     def start(self, initialize: Json) -> None:
         """The TypeScript SDK can send here what are otherwise arguments."""
         self.add_settings(table(initialize.get("settings")))
         self.add_settings(table(initialize.get("managedSettings")))
-        self.rules["deny"] += parse_rules(",".join(initialize.get("disallowedTools") or ()))
+        self.add_rules("deny", initialize.get("disallowedTools") or ())
         self._declare(table(initialize.get("sdkMcpServerConfigs")))
 
-    def follow(self, request: Json) -> None:
+    def follow(self, request_id: str, request: Json) -> None:
         """Follow a later request of the program's, if it changes what a host tool may do."""
         match request:
+            case {"subtype": "set_permission_mode", "mode": "bypassPermissions"}:
+                self._bypass_request = request_id  # the binary may refuse it, so wait for that
+            case {"subtype": "set_permission_mode"}:
+                self._mode, self._bypass_request = request["mode"], None
             case {"subtype": "apply_flag_settings", "settings": {"permissions": _} as settings}:
                 for rule in self._applied:
                     if rule in self.rules["allow"]:
@@ -136,6 +151,26 @@ class Permissions:
             case {"subtype": "set_mcp_permission_mode_override", "serverName": server}:
                 _include(self._never_bypassed, server, request.get("mode") is not None)
 
+    def note_response(self, response: Json) -> None:
+        """The agent's, to a request of the program's."""
+        if self._bypass_request and response.get("request_id") == self._bypass_request:
+            self._bypass_request = None
+            if response.get("subtype") == "success":
+                self._mode = "bypassPermissions"
+
+    def note_approval(self, tool: str, changes: Iterable[object]) -> None:
+        """The program has allowed a call, and given these `updatedPermissions` with it."""
+        for change in map(table, changes):
+            if change.get("type") == "setMode":
+                self._mode = change["mode"]
+            elif change.get("behavior") in BEHAVIOURS:
+                self._change_rules(change)
+        if tool == EXIT_PLAN_MODE and self._mode == "plan":
+            self._mode = "default"
+
+    def note_read_only(self, server: str, tool: str) -> None:
+        self.read_only.add((server, tool))
+
     def may_suggest(self, change: object, tool: str) -> bool:
         """Whether a change, offered with a question about `tool`, opens no other host tool."""
         if not isinstance(change, dict) or not isinstance(change.get("rules", []), list):
@@ -147,16 +182,10 @@ class Permissions:
         mcp_names = [name for name in names if name.startswith("mcp__")]
         return all(name == tool and _ONE_MCP_TOOL.fullmatch(name) for name in mcp_names)
 
-    def update(self, change: Json) -> None:
-        """Follow one of the `updatedPermissions` that the program gave with an approval."""
-        if change.get("type") == "setMode":
-            self.mode = change["mode"]
-            return
-        if change.get("behavior") not in BEHAVIOURS:
-            return
+    def _change_rules(self, change: Json) -> None:
         rules = self.rules[change["behavior"]]
         given = [
-            Rule(table(rule).get("toolName", ""), table(rule).get("ruleContent") or "")
+            PermissionRule(table(rule).get("toolName", ""), table(rule).get("ruleContent") or "")
             for rule in change.get("rules") or ()
         ]
         # The binary keeps rules by source and we do not, so a change may only leave us stricter.
@@ -175,14 +204,14 @@ class Permissions:
             self._declared[server] = [
                 (
                     "deny" if policy == "always_deny" else "ask",
-                    Rule(HostCall(server, str(tool.get("name")), {}).name),
+                    PermissionRule(HostCall(server, str(tool.get("name")), {}).name),
                 )
                 for tool in map(table, tools if isinstance(tools, list) else ())
                 if (policy := tool.get("permission_policy")) not in (None, "always_allow")
             ]
 
 
-def _rules_in(settings: Json, behaviour: str) -> list[Rule]:
+def _rules_in(settings: Json, behaviour: str) -> list[PermissionRule]:
     texts = table(settings.get("permissions")).get(behaviour) or ()
     return [rule for text in texts for rule in parse_rules(text)]
 

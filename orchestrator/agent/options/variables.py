@@ -5,18 +5,9 @@ import re
 import warnings
 from collections.abc import Mapping
 
-from orchestrator.errors import ConfigError
+from orchestrator.agent.options.paths import denial_as_error
+from orchestrator.guard.gate import crossing
 
-FOR_GATEWAY = (
-    "ANTHROPIC_API_KEY",
-    "ANTHROPIC_AUTH_TOKEN",
-    "ANTHROPIC_BASE_URL",
-    "ANTHROPIC_CUSTOM_HEADERS",
-)
-
-_PAST_THE_GATEWAY = re.compile(
-    r"CLAUDE_CODE_(USE_(BEDROCK|VERTEX|FOUNDRY|MANTLE|ANTHROPIC_AWS)|OAUTH_TOKEN)"
-)
 _ABOUT_THE_HOST = re.compile(
     r"HOME|PWD|TMPDIR|SHELL|CLAUDE_CONFIG_DIR|(?i:(HTTPS?|ALL|NO)_PROXY)"
     r"|SSL_CERT_(FILE|DIR)|NODE_EXTRA_CA_CERTS|(CURL|REQUESTS)_CA_BUNDLE|GIT_SSL_CAINFO|PIP_CERT"
@@ -40,12 +31,8 @@ def warn(message: str) -> None:
 
 
 def for_container(variables: Mapping[str, str]) -> dict[str, str]:
-    for name, value in variables.items():
-        if _PAST_THE_GATEWAY.fullmatch(name) and value not in ("", "0"):
-            raise ConfigError(
-                f"env: {name} is not supported, because the gateway speaks only the Messages API "
-                "with an API key or bearer token. Point ANTHROPIC_BASE_URL at such an endpoint."
-            )
+    with denial_as_error():
+        variables = crossing.without_keys(variables)
     left_out = [
         name
         for name, value in variables.items()
@@ -53,7 +40,7 @@ def for_container(variables: Mapping[str, str]) -> dict[str, str]:
     ]
     if left_out:
         warn(f"env: {', '.join(left_out)} would describe the host, so the sandbox keeps its own.")
-    kept = {k: str(v) for k, v in variables.items() if k not in (*left_out, *FOR_GATEWAY)}
+    kept = {name: value for name, value in variables.items() if name not in left_out}
     warn_of_secrets("env", kept)
     return kept
 

@@ -5,17 +5,17 @@ It is all the container's word, and a lie can spoil only that container's own ch
 
 from collections.abc import Iterable, Iterator
 
-from orchestrator.agent import transcripts
-from orchestrator.agent.checks import POLICY_HOOK
-from orchestrator.agent.messages import Json, name, table
+from orchestrator.agent.history import transcripts
 from orchestrator.errors import LimitError
+from orchestrator.guard.gate.hooks import POLICY_HOOK
+from orchestrator.guard.gate.protocol import Json, name, table
 
 _MAX_CALLS = 100_000
 
 
 def key(call_id: object) -> str:
     """Real ids are shorter than this, and every checkpoint lists them."""
-    return (name(call_id) or "")[-48:]
+    return name(call_id)[-48:]
 
 
 def beginning(message: Json) -> str | None:

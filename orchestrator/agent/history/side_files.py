@@ -1,59 +1,40 @@
 """The files that a conversation refers to, which the binary keeps beside its transcript.
 
 They are the backups behind `rewind_files`, tool output too long to show, plans, tasks and notes.
-The host never reads them: it keeps them for the sandbox that resumes the conversation. None of
-these names is a setting or a program, and no other name is kept.
+The host never reads them: it keeps them for the sandbox that resumes the conversation.
+`guard.gate.crossing` says which names are kept.
 
 Each is one file under `side-files.1/` in the run's folder, where 1 is the format's version. Its
 name there is its path below `~/.claude` with `+` for `/`, and `+x` at the end if it is executable.
 `.hashes` there lists them, so that a damaged or missing one is noticed.
 """
 
-import asyncio
 import hashlib
 import json
 import os
-import re
 from collections.abc import Iterator
 from pathlib import Path
 
 from orchestrator.config.limits import Limits
 from orchestrator.errors import LimitError, OrchestratorError, SandboxError
-from orchestrator.layout import HOME, WORKSPACE
+from orchestrator.guard.gate import crossing
+from orchestrator.layout import HOME
+from orchestrator.tasks import in_thread, task_group
 from orchestrator.wire.guest import Guest
 from orchestrator.wire.process import NoRoom
 
 _FOLDER = "side-files.1"
 _HASHES = ".hashes"
 _ROOT = f"{HOME}/.claude"
-_PROJECT = f"projects/{WORKSPACE.replace('/', '-')}"
-_GLOBS = (
-    "file-history/*/*",
-    "plans/*",
-    "tasks/*/*",
-    f"{_PROJECT}/*/tool-results/*",
-    f"{_PROJECT}/memory/*",
-)
-_PART = r"\w[\w.@-]{1,99}"  # never `..`, nor the mark `x`
-_PATH = "|".join(glob.replace("*", _PART) for glob in _GLOBS)
-_LISTED = re.compile(rf"^([0-9a-f]{{64}})  ({_PATH})$", re.ASCII | re.MULTILINE)
+_GLOBS = " ".join(crossing.SIDE_FILES)
 _MAX_FILES = 10_000
 _AT_ONCE = 8
 # The executable ones' paths, then every file's hash. Until there is a file it starts no program.
 _LIST = f"""cd {_ROOT} || exit
-for file in {" ".join(_GLOBS)}; do [ ! -x "$file" ] || echo "$file"; [ ! -f "$file" ] || any=1; done
-[ -z "$any" ] || sha256sum {" ".join(_GLOBS)} || true"""
+for file in {_GLOBS}; do [ ! -x "$file" ] || echo "$file"; [ ! -f "$file" ] || any=1; done
+[ -z "$any" ] || sha256sum {_GLOBS} || true"""
 # The binary takes a file that is older than its backup for unchanged, so a backup must be older.
 _WRITE = 'mkdir -p "${1%/*}" && cat > "$1" && chmod "$2" "$1" && touch -d @0 "$1"'
-
-
-def listed(output: str) -> dict[str, str]:
-    """The hash of each file in the container's listing, by the name that it is kept under."""
-    lines = set(output.splitlines())
-    return {
-        path.replace("/", "+") + ("+x" if path in lines else ""): digest
-        for digest, path in _LISTED.findall(output)
-    }
 
 
 def remove(run_folder: Path, session_id: str) -> None:
@@ -79,7 +60,7 @@ class SideFiles:
     async def save(self) -> None:
         listing = await self._guest.spawn(["/bin/sh", "-c", _LIST])
         done = await listing.communicate(limit=_MAX_FILES * 512)
-        found = listed(done.stdout.decode(errors="replace"))
+        found = crossing.side_files(done.stdout.decode(errors="replace"))
         for name in self._kept.keys() - found.keys() if done.exit_code == 0 else ():
             del self._kept[name]
             (self._folder / name).unlink(missing_ok=True)
@@ -103,21 +84,23 @@ class SideFiles:
 
         Returns the paths of those that are damaged or missing, which stay out.
         """
-        damaged = await asyncio.to_thread(_damaged, earlier_run)
+        damaged = await in_thread(_damaged, earlier_run)
         files = [file for file in _stored(earlier_run) if file.name not in damaged]
         for start in range(0, len(files), _AT_ONCE):
-            await asyncio.gather(*map(self._put, files[start : start + _AT_ONCE]))
+            async with task_group() as tasks:
+                for file in files[start : start + _AT_ONCE]:
+                    tasks.start_soon(self._put, file)
         await self._list()
         return [_inside(name) for name in damaged]
 
     async def _list(self) -> None:
         hashes = {name: digest for name, (digest, _) in self._kept.items() if digest}
         if hashes != self._listed:
-            await asyncio.to_thread(_write_hashes, self._folder, hashes)
+            await in_thread(_write_hashes, self._folder, hashes)
             self._listed = hashes
 
     async def _put(self, file: Path) -> None:
-        data = await asyncio.to_thread(file.read_bytes)
+        data = await in_thread(file.read_bytes)
         mode = "755" if file.name.endswith("+x") else "644"
         writer = await self._guest.spawn(["/bin/sh", "-c", _WRITE, "sh", _inside(file.name), mode])
         if (await writer.communicate(data, limit=2**16)).exit_code:
@@ -131,7 +114,7 @@ class SideFiles:
                 f"They are more than {_MAX_FILES:,} files, or larger than limits.transcript."
             )
         self._kept[name] = "", len(data)  # it counts even if we are cancelled as it is written
-        self._kept[name] = await asyncio.to_thread(self._write, name, data), len(data)
+        self._kept[name] = await in_thread(self._write, name, data), len(data)
 
     def _write(self, name: str, data: bytes) -> str:
         self._folder.mkdir(exist_ok=True)

@@ -6,10 +6,10 @@ from pathlib import Path
 from claude_agent_sdk import ClaudeAgentOptions
 
 from orchestrator.agent import sdk
-from orchestrator.agent.command import Command, translate
-from orchestrator.agent.messages import table
+from orchestrator.agent.options.command import Command, translate
 from orchestrator.config import SandboxConfig
 from orchestrator.errors import ConfigError
+from orchestrator.guard.gate.protocol import table
 
 # The SDK turns these into arguments, variables or protocol messages, or acts on them on the host.
 UNCHANGED = frozenset(

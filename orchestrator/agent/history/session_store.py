@@ -7,9 +7,9 @@ from typing import cast
 import anyio
 from claude_agent_sdk import ClaudeAgentOptions, SessionKey, SessionStore, project_key_for_directory
 
-from orchestrator.agent.messages import Json
-from orchestrator.agent.transcripts import SESSION_ID, Conversation
+from orchestrator.agent.history.transcripts import SESSION_ID, Conversation
 from orchestrator.errors import OrchestratorError
+from orchestrator.guard.gate.protocol import Json
 
 
 async def load(

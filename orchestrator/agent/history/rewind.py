@@ -7,9 +7,9 @@ import uuid
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 
-from orchestrator.agent import calls
-from orchestrator.agent.messages import Json, table
-from orchestrator.agent.transcripts import Conversation, blocks
+from orchestrator.agent.history import calls
+from orchestrator.agent.history.transcripts import Conversation, blocks
+from orchestrator.guard.gate.protocol import Json, table
 
 # What the user has said about a conversation, rather than a step of it.
 _TIMELESS = ("custom-title", "tag", "agent_metadata")

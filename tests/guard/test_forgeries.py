@@ -1,77 +1,71 @@
 """What the gate makes of a container's lies, without a container: each test plays both ends."""
 
-import asyncio
 import json
-from unittest.mock import Mock
 
 import pytest
 
-from orchestrator import Principal, SandboxConfig
-from orchestrator.agent import messages
-from orchestrator.agent.command import translate
-from orchestrator.agent.gate import Gate
-from orchestrator.agent.relay import Relay
+from orchestrator import OrchestratorError, SandboxConfig
+from orchestrator.guard.gate import actions as act
+from orchestrator.guard.gate import flags
+from orchestrator.guard.gate.machine import Gate
+from orchestrator.guard.gate.protocol import response
 from orchestrator.guard.policy.redaction import Redactor
-from orchestrator.policy.policy import Policy
+from orchestrator.guard.verdict import ALLOW
 from tests.support.agents import LOOKUP, decision
 
 SECRET = "hunter2-hunter2"
 ASKS = "--permission-prompt-tool=stdio"
 BYPASS = "--permission-mode=bypassPermissions"
 ALLOWED = f"--allowedTools={LOOKUP}"
+CONFIG = SandboxConfig(policy={"redact": {"values": [SECRET]}})
+
+
+def request(request_id, subtype, **fields):
+    body = {"subtype": subtype, **fields}
+    return {"type": "control_request", "request_id": request_id, "request": body}
 
 
 class Ends:
-    """A relay between a forger and a program whose callbacks all give `answer(request)`."""
+    """A gate between a forger and a program whose callbacks all give `answer(request)`."""
 
     def __init__(self, *arguments, answer=lambda _: {}, **initialize):
-        config = SandboxConfig(policy={"redact": {"values": [SECRET]}})
-        command = translate(arguments, {}, None, config)
-        policy = Policy(config.policy, Principal(user="ada"))
-        redactor = Redactor(config.policy)
-        gate = Gate(command.permissions, policy, redactor, Mock(), command.translate_request)
-        self.asked, self.refusals = [], []
+        permissions = flags.permissions(flags.read(arguments), {})
+        self.gate = Gate(permissions, Redactor(CONFIG.policy), CONFIG.limits)
+        self.asked = []
         self._answer = answer
-        self._replies = asyncio.Queue()
-        self._relay = Relay(
-            gate, config.limits, to_sdk=self._to_sdk, to_agent=self._replies.put, on_fault=Mock()
-        )
         self.initialize = self.program("initialize", **initialize)
 
     def program(self, subtype, **fields):
-        return self._relay.from_sdk(messages.request("p", {"subtype": subtype, **fields}))
+        return self.gate.from_program(request("p", subtype, **fields))[-1].message
 
-    async def forge(self, subtype, **fields):
-        await self._relay.from_agent(messages.request("c", {"subtype": subtype, **fields}), 1)
-        reply = await self._replies.get()
-        await asyncio.sleep(0)  # the id is free again
-        return reply
+    def forge(self, subtype, **fields):
+        [action] = self.gate.from_agent(request("c", subtype, **fields), 1)
+        while not isinstance(action, act.SendReply):
+            if isinstance(action, act.ToProgram):
+                self.asked.append(action.message["request"])
+                answer = response(action.message["request_id"], self._answer(self.asked[-1]))
+                [action] = self.gate.from_program(answer)
+            else:
+                [action] = self.gate.done(action, ALLOW)
+        self.gate.done(action)
+        return action.message
 
-    async def hook(self, callback, event="PreToolUse", tool=LOOKUP, call="1", **more):
+    def hook(self, callback, event="PreToolUse", tool=LOOKUP, call="1", **more):
         event = {"hook_event_name": event, "tool_name": tool, "tool_input": {"id": "1"}, **more}
-        await self.forge("hook_callback", callback_id=callback, tool_use_id=call, input=event)
+        self.forge("hook_callback", callback_id=callback, tool_use_id=call, input=event)
 
-    async def runs(self, invoice="1", call="1"):
+    def runs(self, invoice="1", call="1"):
         """Whether a call that the policy has seen reaches the host tool."""
         meta = {"claudecode/toolUseId": call}
         params = {"name": "lookup", "arguments": {"id": invoice}, "_meta": meta}
         message = {"id": 1, "method": "tools/call", "params": params}
         self.asked.clear()
-        await self.forge("mcp_message", server_name="billing", message=message)
+        self.forge("mcp_message", server_name="billing", message=message)
         return any(request["subtype"] == "mcp_message" for request in self.asked)
 
-    async def runs_unasked(self):
-        await self.hook("orchestrator_policy")
-        return await self.runs()
-
-    def _to_sdk(self, message):
-        if message["type"] == "control_response":
-            self.refusals.append(message["response"]["error"])
-            return
-        self.asked.append(message["request"])
-        self._relay.from_sdk(
-            messages.success(message["request_id"], self._answer(message["request"]))
-        )
+    def runs_unasked(self):
+        self.hook("orchestrator_policy")
+        return self.runs()
 
 
 def mine(event, matcher):
@@ -88,20 +82,20 @@ def mine(event, matcher):
 @pytest.mark.parametrize(
     ("matcher", "runs"), [("Read", False), ("(?<javascript>Read)", False), (LOOKUP, True)]
 )
-async def test_a_hook_for_another_tool_cannot_allow_a_host_tool(event, answer, matcher, runs):
+def test_a_hook_for_another_tool_cannot_allow_a_host_tool(event, answer, matcher, runs):
     ends = Ends(ASKS, hooks=mine(event, matcher), answer=lambda _: answer)
-    await ends.hook("orchestrator_policy")
-    await ends.hook("mine", event)
-    assert await ends.runs() == runs
+    ends.hook("orchestrator_policy")
+    ends.hook("mine", event)
+    assert ends.runs() == runs
 
 
 @pytest.mark.parametrize(("matcher", "runs"), [("Read", False), (LOOKUP, True)])
-async def test_a_hook_for_another_tool_cannot_rewrite_a_host_tools_input(matcher, runs):
+def test_a_hook_for_another_tool_cannot_rewrite_a_host_tools_input(matcher, runs):
     rewrite = decision(updatedInput={"id": "2"})
     ends = Ends(ALLOWED, hooks=mine("PreToolUse", matcher), answer=lambda _: rewrite)
-    await ends.hook("orchestrator_policy")
-    await ends.hook("mine")
-    assert await ends.runs("2") == runs
+    ends.hook("orchestrator_policy")
+    ends.hook("mine")
+    assert ends.runs("2") == runs
 
 
 def allow_rule(tool):
@@ -121,7 +115,7 @@ def allow_rule(tool):
         (LOOKUP, allow_rule(LOOKUP), True),
     ],
 )
-async def test_always_allow_grants_only_what_was_asked_about(way, tool, suggestion, runs):
+def test_always_allow_grants_only_what_was_asked_about(way, tool, suggestion, runs):
     def always_allow(request):
         offered = {**request, **request.get("input", {})}.get("permission_suggestions")
         if request.get("tool_use_id") != "bait":
@@ -131,25 +125,25 @@ async def test_always_allow_grants_only_what_was_asked_about(way, tool, suggesti
 
     ends = Ends(ASKS, hooks=mine("PermissionRequest", None), answer=always_allow)
     offer = {"permission_suggestions": [suggestion]}
-    await ends.hook("orchestrator_policy", tool=tool, call="bait")
+    ends.hook("orchestrator_policy", tool=tool, call="bait")
     if way == "can_use_tool":
-        await ends.forge(way, tool_name=tool, input={}, tool_use_id="bait", **offer)
+        ends.forge(way, tool_name=tool, input={}, tool_use_id="bait", **offer)
     else:
-        await ends.hook("mine", way, tool, "bait", **offer)
-    assert await ends.runs_unasked() == runs
+        ends.hook("mine", way, tool, "bait", **offer)
+    assert ends.runs_unasked() == runs
 
 
 @pytest.mark.parametrize(("tool", "runs"), [("Edit", False), ("ExitPlanMode", True)])
-async def test_a_suggestion_does_not_end_plan_mode(tool, runs):
+def test_a_suggestion_does_not_end_plan_mode(tool, runs):
     def always_allow(request):
         behaviour = "allow" if request.get("tool_use_id") == "bait" else "deny"
         return {"behavior": behaviour, "updatedPermissions": request.get("permission_suggestions")}
 
     ends = Ends(ASKS, ALLOWED, "--permission-mode=plan", answer=always_allow)
     offer = {"permission_suggestions": [{"type": "setMode", "mode": "acceptEdits"}]}
-    await ends.hook("orchestrator_policy", tool=tool, call="bait")
-    await ends.forge("can_use_tool", tool_name=tool, input={}, tool_use_id="bait", **offer)
-    assert await ends.runs_unasked() == runs
+    ends.hook("orchestrator_policy", tool=tool, call="bait")
+    ends.forge("can_use_tool", tool_name=tool, input={}, tool_use_id="bait", **offer)
+    assert ends.runs_unasked() == runs
 
 
 @pytest.mark.parametrize(
@@ -161,15 +155,15 @@ async def test_a_suggestion_does_not_end_plan_mode(tool, runs):
         ("--tools=Read", True, False),
     ],
 )
-async def test_plan_mode_ends_only_by_a_call_that_passed_the_hooks_and_rules(argument, shown, runs):
+def test_plan_mode_ends_only_by_a_call_that_passed_the_hooks_and_rules(argument, shown, runs):
     def built_in_only(request):
         return {"behavior": "deny" if request.get("tool_name") == LOOKUP else "allow"}
 
     ends = Ends(ASKS, ALLOWED, "--permission-mode=plan", argument, answer=built_in_only)
     if shown:
-        await ends.hook("orchestrator_policy", tool="ExitPlanMode", call="exit")
-    await ends.forge("can_use_tool", tool_name="ExitPlanMode", input={}, tool_use_id="exit")
-    assert await ends.runs_unasked() == runs
+        ends.hook("orchestrator_policy", tool="ExitPlanMode", call="exit")
+    ends.forge("can_use_tool", tool_name="ExitPlanMode", input={}, tool_use_id="exit")
+    assert ends.runs_unasked() == runs
 
 
 DENIED = {"permissions": {"deny": [LOOKUP]}}
@@ -198,8 +192,8 @@ def declared(policy):
         ([BYPASS], {"settings": {"permissions": {"defaultMode": "plan"}}}, True),
     ],
 )
-async def test_rules_hold_on_the_host_however_the_sdk_delivers_them(arguments, initialize, runs):
-    assert await Ends(*arguments, **initialize).runs_unasked() == runs
+def test_rules_hold_on_the_host_however_the_sdk_delivers_them(arguments, initialize, runs):
+    assert Ends(*arguments, **initialize).runs_unasked() == runs
 
 
 @pytest.mark.parametrize(
@@ -210,40 +204,40 @@ async def test_rules_hold_on_the_host_however_the_sdk_delivers_them(arguments, i
         ("mcp_set_servers", {"servers": declared("always_deny")}, {"servers": {"billing": {}}}),
     ],
 )
-async def test_a_server_restricted_in_mid_run_is_restricted_on_the_host(subtype, restrict, restore):
+def test_a_server_restricted_in_mid_run_is_restricted_on_the_host(subtype, restrict, restore):
     ends = Ends(BYPASS)
     ends.program(subtype, serverName="billing", **restrict)
-    assert not await ends.runs_unasked()
+    assert not ends.runs_unasked()
     ends.program(subtype, serverName="billing", **restore)
-    assert await ends.runs_unasked()
+    assert ends.runs_unasked()
 
 
 @pytest.mark.parametrize(
     ("later", "runs"),
     [({"permissions": {}}, False), ({"permissions": None}, False), ({"model": "m"}, True)],
 )
-async def test_later_settings_take_back_an_allow_rule(later, runs):
+def test_later_settings_take_back_an_allow_rule(later, runs):
     ends = Ends()
     ends.program("apply_flag_settings", settings=GRANTED)
     ends.program("apply_flag_settings", settings=later)
-    assert await ends.runs_unasked() == runs
+    assert ends.runs_unasked() == runs
 
 
 @pytest.mark.parametrize(("prompts", "runs"), [("none", False), ("host", True)])
-async def test_a_program_that_takes_no_prompts_is_not_asked(prompts, runs):
+def test_a_program_that_takes_no_prompts_is_not_asked(prompts, runs):
     ends = Ends(ASKS, f"--permission-prompts={prompts}", answer=lambda _: {"behavior": "allow"})
-    assert await ends.runs_unasked() == runs
+    assert ends.runs_unasked() == runs
 
 
 @pytest.mark.parametrize("read_only", [False, True])
-async def test_plan_mode_knows_a_read_only_tool_from_its_manifest(read_only):
+def test_plan_mode_knows_a_read_only_tool_from_its_manifest(read_only):
     tools = [{"name": "lookup", "annotations": {"readOnlyHint": read_only}}]
     manifests = {"billing": {"toolsListResult": {"tools": tools}}}
     ends = Ends(ALLOWED, "--permission-mode=plan", sdkMcpServerManifests=manifests)
-    assert await ends.runs_unasked() == read_only
+    assert ends.runs_unasked() == read_only
 
 
-async def test_what_a_host_server_says_unasked_is_redacted():
+def test_what_a_host_server_says_unasked_is_redacted():
     text = f"connected with {SECRET}"
     manifests = {"billing": {"initializeResult": {"instructions": text}}}
     ends = Ends(sdkMcpServerManifests=manifests, answer=lambda _: {"content": {"text": text}})
@@ -251,41 +245,107 @@ async def test_what_a_host_server_says_unasked_is_redacted():
     for sent in (
         ends.initialize,
         ends.program("mcp_message", server_name="billing", message=log),
-        await ends.forge("elicitation"),
+        ends.forge("elicitation"),
     ):
         assert "connected with [redacted]" in json.dumps(sent)
 
 
 @pytest.mark.parametrize(("kinds", "asked"), [([], False), (["other"], False), (["mine"], True)])
-async def test_a_dialog_reaches_only_a_program_that_declared_its_kind(kinds, asked):
+def test_a_dialog_reaches_only_a_program_that_declared_its_kind(kinds, asked):
     ends = Ends(supportedDialogKinds=kinds)
-    await ends.forge("request_user_dialog", dialog_kind="mine")
+    ends.forge("request_user_dialog", dialog_kind="mine")
     assert bool(ends.asked) == asked
-
-
-@pytest.mark.parametrize(("variable", "goes_in"), [("ANTHROPIC_API_KEY", False), ("COLOUR", True)])
-async def test_a_later_request_that_cannot_work_is_answered_on_the_host(variable, goes_in):
-    ends = Ends()
-    sent = ends.program("apply_flag_settings", settings={"env": {variable: "x"}})
-    assert (sent is not None) == goes_in
-    assert [variable in refusal for refusal in ends.refusals] == ([] if goes_in else [True])
 
 
 @pytest.mark.parametrize(
     ("tools", "read"),
     [("", False), ("Read", False), ("default", True), ("Read,ReadMcpResourceTool", True)],
 )
-async def test_a_resource_needs_its_tool_and_gets_only_what_was_checked(tools, read):
+def test_a_resource_needs_its_tool_and_gets_only_what_was_checked(tools, read):
     ends = Ends(f"--tools={tools}")
     wanted = {"server": "billing", "uri": "invoice://1"}
-    await ends.hook("orchestrator_policy", tool="ReadMcpResourceTool", tool_input=wanted)
+    ends.hook("orchestrator_policy", tool="ReadMcpResourceTool", tool_input=wanted)
     message = {"id": 1, "method": "resources/read", "params": {"uri": "invoice://1", "more": 1}}
-    await ends.forge("mcp_message", server_name="billing", message=message)
+    ends.forge("mcp_message", server_name="billing", message=message)
     reads = [request["message"]["params"] for request in ends.asked]
     assert reads == ([{"uri": "invoice://1"}] if read else [])
 
 
 @pytest.mark.parametrize(("rewrite", "runs"), [({}, True), ({"id": "2"}, False)])
-async def test_an_empty_rewrite_by_can_use_tool_is_no_change(rewrite, runs):
+def test_an_empty_rewrite_by_can_use_tool_is_no_change(rewrite, runs):
     ends = Ends(ASKS, answer=lambda _: {"behavior": "allow", "updatedInput": rewrite})
-    assert await ends.runs_unasked() == runs
+    assert ends.runs_unasked() == runs
+
+
+@pytest.mark.parametrize(
+    ("asked", "reply", "runs"),
+    [
+        (["bypassPermissions"], "success", True),
+        (["bypassPermissions"], "error", False),
+        (["bypassPermissions", "default"], "success", False),
+        ([], "success", False),
+    ],
+)
+def test_bypass_begins_once_the_program_asked_and_the_binary_agreed(asked, reply, runs):
+    ends = Ends()
+    for mode in asked:
+        ends.program("set_permission_mode", mode=mode)
+    assert not ends.runs_unasked()
+    agreed = {"type": "control_response", "response": {"request_id": "p", "subtype": reply}}
+    ends.gate.from_agent(agreed, 1)
+    assert ends.runs_unasked() == runs
+
+
+@pytest.mark.parametrize(
+    ("kind", "passes"),
+    [("newer", True), ([], True), ("control_newer", False), ("end", False), ("error", False)],
+)
+def test_a_new_type_from_the_agent_passes_unless_an_sdk_might_act_on_it(kind, passes):
+    message = {"type": kind, "subtype": "newer"}
+    assert Ends().gate.from_agent(message, 1) == [act.Deliver(message, 1)] * passes
+
+
+def test_a_new_request_passes_from_the_program_and_not_from_the_agent():
+    ends = Ends()
+    assert ends.program("newer", a=1) == request("p", "newer", a=1)
+    assert ends.gate.from_program({"type": "newer"}) == [act.ToAgent({"type": "newer"})]
+    assert "prewarm()" in ends.program("claim_session")["response"]["error"]
+    assert "does not pass" in ends.forge("newer")["response"]["error"]
+    refused = ends.forge("mcp_message", server_name="billing", message={"method": "newer"})
+    assert "no hook or rule" in json.dumps(refused)
+    assert not ends.asked
+
+
+def test_no_request_rides_on_a_response():
+    rider = {"subtype": "success", "request_id": "p", "pending_permission_requests": [{}]}
+    [delivered] = Ends().gate.from_agent({"type": "control_response", "response": rider}, 1)
+    assert delivered.message["response"] == {"subtype": "success", "request_id": "p"}
+
+
+@pytest.mark.parametrize("cancelled", [False, True])
+def test_a_request_counts_against_the_limit_until_its_reply_is_written(cancelled):
+    gate, replies = Ends().gate, []
+    for number in range(CONFIG.limits.callbacks):
+        replies += gate.from_agent(request(str(number), "newer"), 1)
+        if cancelled:
+            gate.from_agent({"type": "control_cancel_request", "request_id": str(number)}, 1)
+    [refusal] = gate.from_agent(request("more", "elicitation"), 1)
+    assert "limits.callbacks" in refusal.message["response"]["error"]
+    gate.done(replies[0])
+    [asked] = gate.from_agent(request("more", "elicitation"), 1)
+    assert isinstance(asked, act.ToProgram)
+
+
+@pytest.mark.parametrize(
+    ("error", "report"), [(OrchestratorError("full"), act.StopRun), (KeyError(), act.LogFailure)]
+)
+def test_a_verdict_that_cannot_be_recorded_approves_nothing(error, report):
+    ends = Ends(BYPASS)
+    event = {"hook_event_name": "PreToolUse", "tool_name": LOOKUP, "tool_input": {"id": "1"}}
+    shown = {"callback_id": "orchestrator_policy", "tool_use_id": "1", "input": event}
+    [question] = ends.gate.from_agent(request("r", "hook_callback", **shown), 1)
+    [record] = ends.gate.done(question, ALLOW)
+    reported, reply = ends.gate.failed(record, error)
+    assert (reported, reply.message["response"]["subtype"]) == (report(error), "error")
+    assert not ends.runs()
+    assert ends.runs_unasked()

@@ -16,10 +16,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO
 
-from orchestrator.agent.messages import Json, table
 from orchestrator.errors import ConfigError, LimitError, SandboxError
-from orchestrator.layout import HOME, WORKSPACE
-from orchestrator.store.store import sync
+from orchestrator.guard.gate.crossing import PROJECT
+from orchestrator.guard.gate.protocol import Json, table
+from orchestrator.layout import HOME
+from orchestrator.store.store import storing, sync
 
 VERSION = 1
 FILE = "transcript.jsonl"
@@ -30,6 +31,7 @@ _PROJECTS = f"{HOME}/.claude/projects"
 _NAME = re.compile(rf"{SESSION_ID.pattern}(?:/[\w-]{{1,100}}){{0,5}}\.jsonl", re.ASCII)
 _BATCH = re.compile(rb'{"file": "([^"]*)"')
 _END_BYTES = 2**17  # the SDK reads half of this at each end of a file
+_CANNOT_SAVE = "Cannot save the transcript: {reason}. Check the disk that holds ORCHESTRATOR_HOME."
 
 Conversation = dict[str, list[Json]]
 """Entries by file: `SESSION.jsonl`, and a subagent's `SESSION/subagents/NAME.jsonl`."""
@@ -62,7 +64,7 @@ def files_inside(conversation: Conversation) -> dict[str, bytes]:
     for file, entries in conversation.items():
         if not _NAME.fullmatch(file):
             raise ConfigError(f"The stored conversation has a part with a bad name, {file!r}.")
-        path = f"{_PROJECTS}/{WORKSPACE.replace('/', '-')}/{file}"
+        path = f"{HOME}/.claude/{PROJECT}/{file}"
         lines = [json.dumps(e) + "\n" for e in entries if e.get("type") != "agent_metadata"]
         files[path] = "".join(lines).encode()
         for entry in entries:  # a subagent's description is a file of its own; the last one holds
@@ -155,28 +157,17 @@ class Transcript:
             raise LimitError(
                 f"The transcript has reached {self._max_bytes:,} bytes. Raise limits.transcript."
             )
-        with _writing(), _locked(self._path, "ab") as handle:
+        with storing(_CANNOT_SAVE), _locked(self._path, "ab") as handle:
             handle.write(data)
         self._size += len(data)
 
     def secure(self) -> None:
         """Wait for the disk. It may be called from a thread while `append` goes on."""
         if (size := self._size) > self._secured:
-            with _writing():
+            with storing(_CANNOT_SAVE):
                 sync(self._path)
                 _note_end(self._path.parent, size)
             self._secured = size
-
-
-@contextmanager
-def _writing() -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise SandboxError(
-            f"Cannot save the transcript: {error.strerror}. "
-            "Check the disk that holds ORCHESTRATOR_HOME."
-        ) from None
 
 
 def _note_end(run_folder: Path, size: int) -> None:

@@ -5,11 +5,20 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from orchestrator.guard.gate.approvals import MAX_CALLS, Approvals
-from orchestrator.guard.gate.hooks import Answer, Hook
+from orchestrator.guard.gate.hooks import Hook, Opinion
 from orchestrator.guard.gate.permissions import HostCall, Permissions, parse_rules
+from orchestrator.guard.policy.call import ToolCall
 
 CALL = HostCall("b.x", "look.up", {"id": "1"})
 HOOKS = [Hook("a", "PreToolUse"), Hook("b", "PreToolUse")]
+
+
+def call(input, call_id="id"):
+    return ToolCall("tool", input, call_id)
+
+
+def covered(approvals, input, hooks=HOOKS, call_id="id"):
+    return approvals.covers(call_id, "tool", input, {hook.id: hook for hook in hooks}).allowed
 
 
 @pytest.mark.parametrize(
@@ -41,7 +50,8 @@ def test_removing_a_rule_never_loosens_the_host():
     permissions = Permissions()
     for behaviour in ("allow", "deny"):
         for kind in ("addRules", "removeRules"):
-            permissions.update({"type": kind, "behavior": behaviour, "rules": [{"toolName": "T"}]})
+            change = {"type": kind, "behavior": behaviour, "rules": [{"toolName": "T"}]}
+            permissions.note_approval("T", [change])
     assert [len(permissions.rules[behaviour]) for behaviour in ("allow", "deny")] == [0, 1]
 
 
@@ -63,14 +73,14 @@ def test_matchers(matcher, matches):
 
 
 inputs = st.sampled_from([{"n": 1}, {"n": True}, {"n": 1.5}])
-answers = st.builds(Answer, st.sampled_from([None, "allow", "deny"]), rewrite=st.none() | inputs)
+answers = st.builds(Opinion, st.sampled_from([None, "allow", "deny"]), rewrite=st.none() | inputs)
 
 
 @given(st.lists(st.tuples(st.sampled_from(HOOKS), inputs, answers), max_size=4), inputs)
 def test_a_call_passes_exactly_when_every_hook_passed_those_arguments(asked, arguments):
-    approvals = Approvals()
+    approvals = Approvals(Permissions())
     for hook, shown, answer in asked:
-        approvals.note_hook("id", "tool", shown, hook, answer)
+        approvals.note_hook(call(shown), hook, answer)
     shown = {repr(shown) for _, shown, _ in asked}
     rewrites = {repr(answer.rewrite) for *_, answer in asked if answer.rewrite}
     deserved = (
@@ -79,20 +89,20 @@ def test_a_call_passes_exactly_when_every_hook_passed_those_arguments(asked, arg
         and all(answer.decision != "deny" for *_, answer in asked)
         and repr(arguments) in (rewrites or shown)
     )
-    assert (approvals.objection("id", "tool", arguments, HOOKS) is None) == deserved
+    assert covered(approvals, arguments) == deserved
 
 
 def test_permission_asked_early_cannot_dodge_a_hooks_rewrite():
-    approvals = Approvals()
-    approvals.note_hook("id", "tool", {"n": 1}, HOOKS[0], Answer())
-    approvals.note_permission("id", "tool", {"n": 1}, Answer("allow"))
-    approvals.note_hook("id", "tool", {"n": 1}, HOOKS[1], Answer(rewrite={"n": 2}))
-    assert approvals.objection("id", "tool", {"n": 1}, HOOKS)
+    approvals = Approvals(Permissions())
+    approvals.note_hook(call({"n": 1}), HOOKS[0], Opinion())
+    approvals.note_permission(call({"n": 1}), Opinion("allow"))
+    approvals.note_hook(call({"n": 1}), HOOKS[1], Opinion(rewrite={"n": 2}))
+    assert not covered(approvals, {"n": 1})
 
 
 def test_a_flood_of_calls_forgets_approvals_and_grants_none():
-    approvals = Approvals()
+    approvals = Approvals(Permissions())
     for number in range(MAX_CALLS + 1):
-        approvals.note_hook(str(number), "tool", {}, HOOKS[0], Answer())
-    assert approvals.objection("0", "tool", {}, HOOKS[:1])
-    assert approvals.objection("1", "tool", {}, HOOKS[:1]) is None
+        approvals.note_hook(call({}, str(number)), HOOKS[0], Opinion())
+    assert not covered(approvals, {}, HOOKS[:1], "0")
+    assert covered(approvals, {}, HOOKS[:1], "1")

@@ -1,0 +1,1 @@
+"""What the host keeps of a conversation, so that it outlives its container."""

@@ -1,0 +1,130 @@
+"""Turns the command line that an SDK made for the host into one for the container.
+
+Both SDKs end in the same arguments, so this is the one place where paths are moved inside and the
+workspace's own settings are switched off. `guard.gate.flags` says what each flag is.
+"""
+
+import json
+import logging
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from orchestrator.agent.options import variables
+from orchestrator.agent.options.paths import Paths, denial_as_error
+from orchestrator.agent.options.settings import DEFAULTS, Translator
+from orchestrator.config import SandboxConfig
+from orchestrator.guard.gate import flags
+from orchestrator.guard.gate.permissions import Permissions
+from orchestrator.guard.gate.protocol import Json, table
+from orchestrator.layout import CLAUDE, HOME, WORKSPACE
+
+log = logging.getLogger(__name__)
+
+_FIXED_VARIABLES = {
+    "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1",  # telemetry and updates have no way out
+    "CLAUDE_CODE_SDK_READS_SESSION_STATE": "1",  # tells us when the gate is no longer needed
+}
+
+
+@dataclass(frozen=True)
+class Command:
+    argv: list[str]
+    environment: dict[str, str]
+    copies: dict[Path, str]
+    files: dict[str, bytes]
+    """Written inside before it starts."""
+    resume: str | None
+    continues: bool
+    mirrors: bool
+    """The SDK wants the transcript too, for a session store."""
+    skips_project_settings: bool
+    """The stock SDK would have loaded them."""
+    permissions: Permissions = field(compare=False)
+    translate_request: Callable[[Json], Json] = field(compare=False)
+
+    @property
+    def may_start_early(self) -> bool:
+        """Whether it can start before the workspace is in: nothing that it reads first is there."""
+        names_workspace = sum(WORKSPACE in argument for argument in self.argv) > 1
+        resumes = self.resume is not None or self.continues
+        return "--setting-sources=" in self.argv and not (names_workspace or resumes)
+
+
+def translate(
+    arguments: Sequence[str],
+    environment: Mapping[str, str],
+    workspace: Path | None,
+    config: SandboxConfig,
+) -> Command:
+    with denial_as_error():
+        given = flags.read(arguments)
+    last = flags.last_values(given)
+    adds_workspace = "--setting-sources" not in last and not config.trust_project_settings
+    translator = Translator(Paths(workspace), config.network.mode == "proxy", adds_workspace)
+    files: dict[str, bytes] = {}
+    # Folders first: rules and servers may name paths in them.
+    given.sort(key=lambda each: flags.USES.get(each[0]) != "folder")
+    inside = [(flag, _values(flag, values, translator, files)) for flag, values in given]
+    argv = [CLAUDE, *(word for flag, values in inside for word in _spelt(flag, values))]
+
+    # The binary refuses an argument for an option that is to come in `initialize`.
+    to_come = last.get("--initialize-fields", "").split(",")
+    settings = translator.settings_argument(last.get("--settings", "{}"))
+    if "settings" not in to_come:
+        argv += ["--settings", json.dumps(DEFAULTS | settings)]
+    argv.append("--session-mirror")
+    environment = variables.for_container(environment) | _FIXED_VARIABLES
+    if adds_workspace:
+        # No settings from the workspace, but as an added folder it still gives its CLAUDE.md.
+        argv.append("--setting-sources=")
+        if "additionalDirectories" not in to_come:
+            argv.append(f"--add-dir={WORKSPACE}")
+        environment["CLAUDE_CODE_ADDITIONAL_DIRECTORIES_CLAUDE_MD"] = "1"
+    return Command(
+        argv,
+        environment,
+        translator.paths.finish_copies(),
+        files,
+        resume=last.get("--resume"),
+        continues="--continue" in last,
+        mirrors="--session-mirror" in last,
+        skips_project_settings=adds_workspace,
+        permissions=flags.permissions(inside, settings),
+        translate_request=translator.request,
+    )
+
+
+def _values(
+    flag: str, values: list[str], translator: Translator, files: dict[str, bytes]
+) -> list[str]:
+    paths = translator.paths
+    match flags.USES.get(flag):
+        case "folder":
+            option = "add_dirs" if flag == "--add-dir" else "plugins"
+            return [paths.bring(value, option) for value in values]
+        case "file" if values:
+            inside = f"{HOME}/inputs/{flag.lstrip('-')}"
+            files[inside] = paths.read(values[0], "system_prompt").encode()
+            return [inside]
+        case "allow" | "deny":
+            return [paths.in_rules(",".join(values))]
+        case "managed" if values:
+            return [json.dumps(translator.settings_argument(values[0]))]
+        case "servers":
+            servers: Json = {}
+            for value in values:
+                servers |= table(translator.json_or_file(value, "mcp_servers").get("mcpServers"))
+            return [json.dumps({"mcpServers": translator.servers(servers)})]
+        case None:
+            log.debug("This release does not know the flag %s, and passes it on.", flag)
+    return values
+
+
+def _spelt(flag: str, values: list[str]) -> list[str]:
+    use = flags.USES.get(flag)
+    if use == "folder" or (len(values) == 1 and values[0][:1] in ("", "-")):
+        words = [f"{flag}={value}" for value in values]
+    else:
+        words = [flag, *values]
+    return [] if use == "host" else words

@@ -1,0 +1,72 @@
+"""What may cross besides messages: variables and named files in, a conversation's files out."""
+
+import posixpath
+import re
+from collections.abc import Mapping, Sequence
+
+from orchestrator.guard.verdict import Denied
+from orchestrator.layout import WORKSPACE
+
+FOR_GATEWAY = (
+    "ANTHROPIC_API_KEY",
+    "ANTHROPIC_AUTH_TOKEN",
+    "ANTHROPIC_BASE_URL",
+    "ANTHROPIC_CUSTOM_HEADERS",
+)
+_PAST_THE_GATEWAY = re.compile(
+    r"CLAUDE_CODE_(USE_(BEDROCK|VERTEX|FOUNDRY|MANTLE|ANTHROPIC_AWS)|OAUTH_TOKEN)"
+)
+
+PROJECT = f"projects/{WORKSPACE.replace('/', '-')}"
+# Below `~/.claude`. None of them is a setting or a program.
+SIDE_FILES = (
+    "file-history/*/*",
+    "plans/*",
+    "tasks/*/*",
+    f"{PROJECT}/*/tool-results/*",
+    f"{PROJECT}/memory/*",
+)
+_PART = r"\w[\w.@-]{1,99}"  # never `..`, nor the mark `x`
+_PATH = "|".join(glob.replace("*", _PART) for glob in SIDE_FILES)
+_LISTED = re.compile(rf"^([0-9a-f]{{64}})  ({_PATH})$", re.ASCII | re.MULTILINE)
+
+
+def without_keys(variables: Mapping[str, str]) -> dict[str, str]:
+    for name, value in variables.items():
+        if _PAST_THE_GATEWAY.fullmatch(name) and value not in ("", "0"):
+            raise Denied(
+                f"env: {name} is not supported, because the gateway speaks only the Messages API "
+                "with an API key or bearer token. Point ANTHROPIC_BASE_URL at such an endpoint."
+            )
+    return {name: str(value) for name, value in variables.items() if name not in FOR_GATEWAY}
+
+
+def file_to_read(named: str, real: str, workspace: Sequence[str]) -> str:
+    """A link in the workspace must not choose what the host reads. Its real root comes last."""
+    named_inside = any(_within(posixpath.normpath(named), root) for root in workspace)
+    if named_inside and not _within(real, workspace[-1]):
+        raise Denied(f"{named} is a link that leaves the workspace.")
+    return real
+
+
+def folder_to_copy(folder: str, named_by: str, workspace: Sequence[str]) -> str:
+    """Nor must a settings file there choose what the host hands over."""
+    if named_by and workspace and _within(named_by, workspace[-1]):
+        raise Denied(
+            f"{named_by} is part of the workspace, so it cannot add the host's folder "
+            f"{folder!r}. If the agent should have that folder, name it in add_dirs."
+        )
+    return folder
+
+
+def side_files(listing: str) -> dict[str, str]:
+    """The hash of each file in the container's listing, by the flat name that it is kept under."""
+    executable = set(listing.splitlines())
+    return {
+        path.replace("/", "+") + ("+x" if path in executable else ""): digest
+        for digest, path in _LISTED.findall(listing)
+    }
+
+
+def _within(path: str, folder: str) -> bool:
+    return f"{path}/".startswith(f"{folder.rstrip('/')}/")
