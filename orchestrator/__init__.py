@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from orchestrator.agent.variables import SandboxWarning as SandboxWarning
+    from orchestrator.agent.options.variables import SandboxWarning as SandboxWarning
     from orchestrator.config import SandboxConfig as SandboxConfig
     from orchestrator.errors import ConfigError as ConfigError
     from orchestrator.errors import LimitError as LimitError
@@ -34,7 +34,7 @@ _MODULES = {
     "SandboxConfig": "config",
     "SandboxError": "errors",
     "SandboxPool": "fleet.pool",
-    "SandboxWarning": "agent.variables",
+    "SandboxWarning": "agent.options.variables",
     "Status": "errors",
     "query": "run.entry",
     "run_batch": "fleet.batch",

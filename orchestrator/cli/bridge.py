@@ -5,7 +5,7 @@ import json
 import os
 from collections.abc import Sequence
 
-from orchestrator.agent.command import translate
+from orchestrator.agent.options.command import translate
 from orchestrator.agent.process import AgentExited
 from orchestrator.agent.session import Session
 from orchestrator.cli import output

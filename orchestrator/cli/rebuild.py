@@ -46,7 +46,7 @@ def rebuild(config: SandboxConfig, accept_loss: bool) -> None:
 
 def _conversations(run_folder: Path) -> list[str]:
     """A trail does not name them. Forks come first, so `resume` takes the run's own."""
-    from orchestrator.agent import transcripts
+    from orchestrator.agent.history import transcripts
 
     texts = {name: b"".join([*e.head, *e.tail]) for name, e in transcripts.ends(run_folder).items()}
     spoken = [name for name, text in texts.items() if b'"message": ' in text]

@@ -10,7 +10,7 @@ import anyio
 import tenacity
 from claude_agent_sdk import ClaudeAgentOptions
 
-from orchestrator.agent.options import command_for
+from orchestrator.agent.options.fields import command_for
 from orchestrator.config import SandboxConfig
 from orchestrator.errors import ConfigError, Status
 from orchestrator.fleet import tasks as task_list

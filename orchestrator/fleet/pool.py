@@ -10,7 +10,7 @@ from typing import Any, Self
 
 from claude_agent_sdk import ClaudeAgentOptions
 
-from orchestrator.agent.options import command_for
+from orchestrator.agent.options.fields import command_for
 from orchestrator.backends.teardown import to_its_end
 from orchestrator.config import SandboxConfig
 from orchestrator.errors import ConfigError, OrchestratorError

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Self
 from anyio.abc import ByteStream
 
 from orchestrator import backends
-from orchestrator.agent.command import Command
+from orchestrator.agent.options.command import Command
 from orchestrator.backends.base import Container, Launch
 from orchestrator.backends.teardown import to_its_end
 from orchestrator.config import SandboxConfig

@@ -10,14 +10,14 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
-from orchestrator.agent import calls, transcripts
-from orchestrator.agent.command import Command
-from orchestrator.agent.messages import Json, table
-from orchestrator.agent.rewind import as_told, close_turn
-from orchestrator.agent.side_files import SideFiles
-from orchestrator.agent.transcripts import Conversation, Transcript
+from orchestrator.agent.history import calls, transcripts
+from orchestrator.agent.history.rewind import as_told, close_turn
+from orchestrator.agent.history.side_files import SideFiles
+from orchestrator.agent.history.transcripts import Conversation, Transcript
+from orchestrator.agent.options.command import Command
 from orchestrator.config import SandboxConfig
 from orchestrator.errors import ConfigError, LimitError, OrchestratorError
+from orchestrator.guard.gate.protocol import Json, table
 from orchestrator.principal import Principal
 from orchestrator.records.run import Run
 from orchestrator.records.runs import RunRecord, RunStore

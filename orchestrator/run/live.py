@@ -14,15 +14,14 @@ from collections.abc import Callable, Coroutine, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
-from orchestrator.agent import transcripts
-from orchestrator.agent.command import Command
-from orchestrator.agent.gate import Gate
-from orchestrator.agent.messages import Json
-from orchestrator.agent.process import AgentExited, AgentProcess, StderrCallback
+from orchestrator.agent.history import transcripts
+from orchestrator.agent.history.transcripts import Conversation
+from orchestrator.agent.options.command import Command
+from orchestrator.agent.process import AgentExited, StderrCallback
 from orchestrator.agent.session import Session
-from orchestrator.agent.transcripts import Conversation
 from orchestrator.backends.teardown import to_its_end
 from orchestrator.errors import LimitError, OrchestratorError, SandboxError, Status
+from orchestrator.guard.gate.protocol import Json
 from orchestrator.guard.policy.redaction import Redactor
 from orchestrator.policy.policy import Policy
 from orchestrator.records.run import Run
@@ -67,6 +66,7 @@ class LiveRun:
         self._policy, self._redactor, self._conversations = policy, redactor, conversations
         self._notices = notices
         self._sessions: list[Session] = []
+        self._running: list[asyncio.Task[None]] = []
         self._fault: OrchestratorError | None = None
         self._fault_raised = False
         self._stopped = asyncio.Event()
@@ -156,17 +156,25 @@ class LiveRun:
             return await self.cell.agent(command, resume), briefing
 
         async def open_it() -> Session:
-            limits = self.config.limits
             process, briefing = await self._guard(start())
             if self._stopped.is_set():
                 raise self._reason()
-            longest = min(max_message or limits.message, limits.message)
-            agent = AgentProcess(process, longest, on_stderr, self.egress.gateway.trouble.reword)
-            trail, translate = self.run.trail, command.translate_request
-            gate = Gate(
-                command.permissions, self._policy, self._redactor, trail, translate, briefing
+            session = Session(
+                process,
+                command,
+                policy=self._policy,
+                redactor=self._redactor,
+                trail=self.run.trail,
+                limits=self.config.limits,
+                owner=self,
+                on_stderr=on_stderr,
+                briefing=briefing,
+                reword=self.egress.gateway.trouble.reword,
+                max_message=max_message,
+                mirror_to=mirror_to,
             )
-            self._sessions.append(Session(agent, gate, limits, self, mirror_to))
+            self._sessions.append(session)
+            self._running.append(asyncio.create_task(session.run()))
             return self._sessions[-1]
 
         return await self.at_home(open_it())

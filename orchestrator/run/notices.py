@@ -7,8 +7,8 @@ import logging
 import os
 from pathlib import Path
 
-from orchestrator.agent import transcripts
-from orchestrator.agent.messages import Json
+from orchestrator.agent.history import transcripts
+from orchestrator.guard.gate.protocol import Json
 from orchestrator.text import some
 from orchestrator.workspace.changes import Changes
 

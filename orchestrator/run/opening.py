@@ -9,7 +9,7 @@ from os import PathLike
 from pathlib import Path
 from typing import Self
 
-from orchestrator.agent.command import Command
+from orchestrator.agent.options.command import Command
 from orchestrator.backends.teardown import to_its_end
 from orchestrator.config import SandboxConfig
 from orchestrator.errors import ConfigError, OrchestratorError

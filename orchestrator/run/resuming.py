@@ -10,8 +10,8 @@ from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from orchestrator.agent import calls, rewind
-from orchestrator.agent.transcripts import Conversation
+from orchestrator.agent.history import calls, rewind
+from orchestrator.agent.history.transcripts import Conversation
 from orchestrator.errors import Status
 from orchestrator.records.runs import RunRecord
 from orchestrator.records.soundness import checked_save

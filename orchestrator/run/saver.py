@@ -13,9 +13,9 @@ from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 
-from orchestrator.agent import calls
-from orchestrator.agent.messages import Json
+from orchestrator.agent.history import calls
 from orchestrator.errors import LimitError, OrchestratorError, SandboxError
+from orchestrator.guard.gate.protocol import Json
 from orchestrator.records.run import Run
 from orchestrator.run.cell import GRACE_SECONDS, Cell
 from orchestrator.run.conversations import Conversations

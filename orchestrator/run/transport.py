@@ -13,9 +13,10 @@ from typing import Any
 import sniffio
 from claude_agent_sdk import ClaudeAgentOptions, CLIConnectionError, ProcessError, Transport
 
-from orchestrator.agent import sdk, session_store
-from orchestrator.agent.command import Command
-from orchestrator.agent.options import command_for
+from orchestrator.agent import sdk
+from orchestrator.agent.history import session_store
+from orchestrator.agent.options.command import Command
+from orchestrator.agent.options.fields import command_for
 from orchestrator.agent.process import AgentExited
 from orchestrator.agent.session import Session
 from orchestrator.run import runloop

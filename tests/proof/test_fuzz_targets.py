@@ -10,6 +10,7 @@ from fuzz.gate import gate
 from fuzz.mutation import mutate
 from fuzz.seeds import TARGETS
 from orchestrator.guard.gate.approvals import Approvals
+from orchestrator.guard.verdict import ALLOW
 
 FINDINGS = Path(fuzz.__file__).parent / "findings"
 
@@ -29,9 +30,6 @@ def test_seeds_findings_and_their_near_neighbours(name):
 def test_the_gate_target_reaches_the_tool_and_would_notice_a_hole(monkeypatch):
     [one_allowed_and_one_denied, _] = TARGETS["gate"][1]
     assert gate(one_allowed_and_one_denied) == 1
-    monkeypatch.setattr(Approvals, "objection", lambda *_: None)
-    monkeypatch.setattr(
-        "orchestrator.guard.gate.permissions.Permissions.allowing", lambda *_: "all"
-    )
+    monkeypatch.setattr(Approvals, "spend_on_tool", lambda *_: ALLOW)
     with pytest.raises(AssertionError):
         gate(one_allowed_and_one_denied)

@@ -16,7 +16,7 @@ from types import SimpleNamespace
 import pytest
 
 from orchestrator import Changes, Principal, SandboxConfig, sdk
-from orchestrator.agent import transcripts
+from orchestrator.agent.history import transcripts
 from orchestrator.backends.docker import gc
 from orchestrator.errors import OrchestratorError, Status
 from orchestrator.records.caps import Need, accounts_for, cap_on

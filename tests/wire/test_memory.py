@@ -188,7 +188,6 @@ async def test_a_message_counts_at_its_real_size_while_it_is_kept():
         assert copy.deepcopy(kept) == kept
         kept.clear()
         assert held() == 0
-        await agent.aclose()
 
 
 async def test_a_large_model_request_waits_unsent_while_small_ones_pass(provider, full):  # noqa: F811
