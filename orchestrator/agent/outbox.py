@@ -25,7 +25,8 @@ class Outbox:
     def __init__(self, max_weight: int) -> None:
         self._max_weight = max_weight
         self._waiting: deque[Json] = deque()
-        self._given: deque[tuple[weakref.ref[Json], int]] = deque(maxlen=_SDK_READ_AHEAD)
+        self._given: deque[weakref.ref[Json]] = deque(maxlen=_SDK_READ_AHEAD)
+        self._weights: deque[int] = deque(maxlen=_SDK_READ_AHEAD)
         self._changed = Signal()
         self.ended = False
 
@@ -34,7 +35,8 @@ class Outbox:
         if self.ended:
             return
         if weight:
-            self._given.append((weakref.ref(message), weight))
+            self._given.append(weakref.ref(message))
+            self._weights.append(weight)
         self._waiting.append(message)
         self._changed.notify()
 
@@ -58,5 +60,8 @@ class Outbox:
         return self._waiting.popleft() if self._waiting else None
 
     def _too_heavy(self) -> bool:
-        kept = [weight for message, weight in self._given if message() is not None]
+        if sum(self._weights) <= self._max_weight:
+            return False
+        given = zip(self._given, self._weights, strict=True)
+        kept = [weight for message, weight in given if message() is not None]
         return len(kept) > _ALWAYS_KEPT and sum(kept) > self._max_weight

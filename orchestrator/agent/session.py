@@ -2,6 +2,7 @@
 
 import logging
 import signal
+from collections import deque
 from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import aclosing
 from pathlib import Path
@@ -22,7 +23,7 @@ from orchestrator.guard.gate.protocol import Json, response, table
 from orchestrator.guard.policy.redaction import Redactor
 from orchestrator.policy.policy import Policy
 from orchestrator.records.audit import AuditTrail
-from orchestrator.tasks import background
+from orchestrator.tasks import Signal, background
 from orchestrator.wire.process import Process
 
 log = logging.getLogger(__name__)
@@ -102,6 +103,7 @@ class Session:
         self._outbox = Outbox(limits.message)
         self._translate, self._mirror_to = command.translate_request, mirror_to
         self._policy, self._trail, self._owner = policy, trail, owner
+        self._replies, self._reply_due = deque[act.SendReply](), Signal()
         self._input_over = self._closing = False
         self._reading, self._over = anyio.CancelScope(), anyio.Event()
 
@@ -109,7 +111,7 @@ class Session:
         """Holds all of the session's tasks, until it is over. A fault goes to `error`."""
         try:
             async with background(self._agent.read_stderr):
-                async with background() as self._steps:
+                async with background(self._send_replies) as self._steps:
                     await self._read()
                 if not self._closing:  # closing its streams would drop its last words
                     await self._agent.stderr_tail()
@@ -179,8 +181,11 @@ class Session:
             match action:
                 case act.Deliver(message, weight):
                     await self._deliver(message, weight)
-                case act.AskPolicy() | act.SendReply():  # these can take long
+                case act.AskPolicy():
                     self._steps.start_soon(self._take_step, action)
+                case act.SendReply():
+                    self._replies.append(action)
+                    self._reply_due.notify()
                 case act.Step():
                     await self._take_step(action)
                 case act.ToAgent(message):
@@ -195,6 +200,12 @@ class Session:
                     self._owner.stop(error)
                 case act.LogFailure(bug):
                     log.error("The gate failed on a request and refused it.", exc_info=bug)
+
+    async def _send_replies(self) -> None:
+        """The agent may be slow to read them. The gate bounds how many wait."""
+        while True:
+            await self._reply_due.until(lambda: self._replies)
+            await self._take_step(self._replies.popleft())
 
     async def _take_step(self, step: act.Step) -> None:
         decided = None
