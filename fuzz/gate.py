@@ -71,7 +71,7 @@ async def _play(requests):
                     due += guard.from_program(response(asked["request_id"], answer))
                 case actions.AskPolicy(call):
                     due += guard.done(action, await _POLICY.decide(call))
-                case actions.Step():
+                case actions.GateStep():
                     due += guard.done(action)
                 case _:
                     raise AssertionError(action)

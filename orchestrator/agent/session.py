@@ -186,7 +186,7 @@ class Session:
                 case act.SendReply():
                     self._replies.append(action)
                     self._reply_due.notify()
-                case act.Step():
+                case act.GateStep():
                     await self._take_step(action)
                 case act.ToAgent(message):
                     await self._agent.send(message)
@@ -207,7 +207,7 @@ class Session:
             await self._reply_due.until(lambda: self._replies)
             await self._take_step(self._replies.popleft())
 
-    async def _take_step(self, step: act.Step) -> None:
+    async def _take_step(self, step: act.GateStep) -> None:
         decided = None
         try:
             match step:

@@ -43,32 +43,32 @@ class LogFailure:
     error: Exception
 
 
-class Step:
+class GateStep:
     """An action that a request waits for. Its end goes to `Gate.done` or `Gate.failed`."""
 
 
 @dataclass(eq=False)
-class AskPolicy(Step):
+class AskPolicy(GateStep):
     call: ToolCall
 
 
 @dataclass(eq=False)
-class RecordVerdict(Step):
+class RecordVerdict(GateStep):
     call: ToolCall
     verdict: Verdict
     host_tool: bool = False
 
 
 @dataclass(eq=False)
-class NoteTools(Step):
+class NoteTools(GateStep):
     """Tell the policy the arguments of each tool that a host server has listed."""
 
     tools: dict[str, Json]
 
 
 @dataclass(eq=False)
-class SendReply(Step):
+class SendReply(GateStep):
     message: Json
 
 
-Action = ToAgent | ToProgram | Deliver | Transcribe | StopRun | LogFailure | Step
+Action = ToAgent | ToProgram | Deliver | Transcribe | StopRun | LogFailure | GateStep

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 from orchestrator.guard.gate import hooks, protocol
-from orchestrator.guard.gate.actions import AskPolicy, NoteTools, RecordVerdict, Step
+from orchestrator.guard.gate.actions import AskPolicy, GateStep, NoteTools, RecordVerdict
 from orchestrator.guard.gate.approvals import ASKED_AND_ALLOWED, Approvals
 from orchestrator.guard.gate.hooks import BRIEFING_HOOK, POLICY_HOOK, REDACTION_HOOK, Hook, Opinion
 from orchestrator.guard.gate.permissions import EXIT_PLAN_MODE, READ_RESOURCE, HostCall, Permissions
@@ -28,7 +28,7 @@ class AskProgram:
     body: Json
 
 
-Script = Generator[Step | AskProgram, Any, T]
+Script = Generator[GateStep | AskProgram, Any, T]
 
 
 class Checks:

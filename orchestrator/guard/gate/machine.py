@@ -24,7 +24,7 @@ from orchestrator.config.limits import Limits
 from orchestrator.errors import OrchestratorError
 from orchestrator.guard.gate import actions as act
 from orchestrator.guard.gate import protocol
-from orchestrator.guard.gate.actions import Action, Step
+from orchestrator.guard.gate.actions import Action, GateStep
 from orchestrator.guard.gate.checks import AskProgram, Checks, Script
 from orchestrator.guard.gate.permissions import Permissions
 from orchestrator.guard.gate.protocol import Json, name, table, text
@@ -58,7 +58,7 @@ class Gate:
         self._permissions, self._redactor, self._limits = permissions, redactor, limits
         self._checks = Checks(permissions, redactor, briefing)
         self._requests: dict[str, _InFlight] = {}
-        self._awaited: dict[Step | str, _InFlight] = {}  # by step, or by the id of a question
+        self._awaited: dict[GateStep | str, _InFlight] = {}  # by step, or by the id of a question
         self._ids = (f"orchestrator_{number}" for number in itertools.count())
         self._program_lost = self._closed = False
 
@@ -91,12 +91,12 @@ class Gate:
             return self._advance(request, response)
         return []
 
-    def done(self, step: Step, verdict: Verdict | None = None) -> list[Action]:
+    def done(self, step: GateStep, verdict: Verdict | None = None) -> list[Action]:
         """`verdict` is the policy's, where that was asked."""
         request = self._end_step(step)
         return self._advance(request, verdict) if request else []
 
-    def failed(self, step: Step, error: Exception) -> list[Action]:
+    def failed(self, step: GateStep, error: Exception) -> list[Action]:
         return self._fail(self._end_step(step), error)
 
     def lose_program(self) -> list[act.StopRun]:
@@ -182,7 +182,7 @@ class Gate:
         request.state = _State.WITHDRAWN
         return []
 
-    def _end_step(self, step: Step) -> _InFlight | None:
+    def _end_step(self, step: GateStep) -> _InFlight | None:
         """The request that waited for it, if that has further to go."""
         request = self._awaited.pop(step, None)
         if request and request.state is not _State.WAITING:
