@@ -5,7 +5,7 @@ import os
 from collections.abc import Sequence
 from functools import partial
 
-from orchestrator.agent.command import translate
+from orchestrator.agent.options.command import translate
 from orchestrator.agent.process import AgentExited
 from orchestrator.agent.session import Session
 from orchestrator.cli import output

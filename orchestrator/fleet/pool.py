@@ -12,7 +12,7 @@ import tenacity
 from anyio.abc import TaskStatus
 from claude_agent_sdk import ClaudeAgentOptions
 
-from orchestrator.agent.options import command_for
+from orchestrator.agent.options.fields import command_for
 from orchestrator.config import SandboxConfig
 from orchestrator.errors import ConfigError
 from orchestrator.gateway import upstream

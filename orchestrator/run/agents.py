@@ -8,14 +8,13 @@ from pathlib import Path
 from anyio.abc import TaskGroup
 from anyio.lowlevel import checkpoint_if_cancelled
 
-from orchestrator.agent import transcripts
-from orchestrator.agent.command import Command
-from orchestrator.agent.gate import Gate
-from orchestrator.agent.messages import Json
-from orchestrator.agent.process import AgentExited, AgentProcess, StderrCallback
+from orchestrator.agent.history import transcripts
+from orchestrator.agent.history.transcripts import Conversation
+from orchestrator.agent.options.command import Command
+from orchestrator.agent.process import AgentExited, StderrCallback
 from orchestrator.agent.session import Session
-from orchestrator.agent.transcripts import Conversation
 from orchestrator.errors import OrchestratorError, Status
+from orchestrator.guard.gate.protocol import Json
 from orchestrator.guard.policy.redaction import Redactor
 from orchestrator.policy.policy import Policy
 from orchestrator.records.run import Run
@@ -85,12 +84,22 @@ class Agents:
         resume, briefing = await self.conversations.restore(command, stored, self.saver.inherit)
         process = await self.container.agent(command, resume)
         await checkpoint_if_cancelled()  # a run that is stopping would not know of this session
-        limits = self.plan.config.limits
-        longest = min(max_message or limits.message, limits.message)
-        agent = AgentProcess(process, longest, on_stderr, self.egress.gateway.trouble.reword)
-        trail, translate = self.record.trail, command.translate_request
-        gate = Gate(command.permissions, self.policy, self.redactor, trail, translate, briefing)
-        self._sessions.append(session := Session(agent, gate, limits, self, mirror_to))
+        session = Session(
+            process,
+            command,
+            policy=self.policy,
+            redactor=self.redactor,
+            trail=self.record.trail,
+            limits=self.plan.config.limits,
+            owner=self,
+            on_stderr=on_stderr,
+            briefing=briefing,
+            reword=self.egress.gateway.trouble.reword,
+            max_message=max_message,
+            mirror_to=mirror_to,
+        )
+        self._sessions.append(session)
+        self.tasks.start_soon(session.run)
         return session
 
     def close_sessions(self) -> None:

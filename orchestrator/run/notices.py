@@ -6,8 +6,8 @@ Each thing is a warning once in a process, and a debug line after that.
 import logging
 import os
 
-from orchestrator.agent import transcripts
-from orchestrator.agent.messages import Json
+from orchestrator.agent.history import transcripts
+from orchestrator.guard.gate.protocol import Json
 from orchestrator.run.plan import Plan
 from orchestrator.text import some
 from orchestrator.workspace.changes import Changes

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from os import PathLike
 from pathlib import Path
 
-from orchestrator.agent.command import Command
+from orchestrator.agent.options.command import Command
 from orchestrator.config import SandboxConfig
 from orchestrator.errors import ConfigError
 from orchestrator.principal import Principal

@@ -14,9 +14,9 @@ from functools import partial
 
 import anyio
 
-from orchestrator.agent import calls
-from orchestrator.agent.messages import Json
+from orchestrator.agent.history import calls
 from orchestrator.errors import LimitError, OrchestratorError, SandboxError
+from orchestrator.guard.gate.protocol import Json
 from orchestrator.records.run import Run
 from orchestrator.run.container import GRACE_SECONDS
 from orchestrator.run.conversations import Conversations

@@ -8,7 +8,7 @@ from typing import Self
 import anyio
 from anyio.abc import TaskStatus
 
-from orchestrator.agent.command import Command
+from orchestrator.agent.options.command import Command
 from orchestrator.config import SandboxConfig
 from orchestrator.run import runloop
 from orchestrator.run.container import BootedContainer

@@ -16,7 +16,7 @@ from typing import Any
 import anyio
 from anyio.abc import TaskStatus
 
-from orchestrator.agent.command import Command
+from orchestrator.agent.options.command import Command
 from orchestrator.errors import LimitError, OrchestratorError, SandboxError, Status
 from orchestrator.policy.policy import Policy, redactor_for
 from orchestrator.records.run import Run

@@ -17,7 +17,7 @@ from unittest import mock
 import pytest
 
 from orchestrator import Changes, Principal, SandboxConfig, sdk
-from orchestrator.agent import transcripts
+from orchestrator.agent.history import transcripts
 from orchestrator.backends.docker import gc
 from orchestrator.errors import OrchestratorError, Status
 from orchestrator.guard.model.caps import Need
