@@ -1,5 +1,6 @@
-"""Rewrites the parts of the manual that are made from the settings' models. `make docs` runs it."""
+"""Rewrites the parts of the manual that are made from the code. `make docs` runs it."""
 
+import re
 from pathlib import Path
 from typing import get_args
 
@@ -32,12 +33,22 @@ def tables():
         yield row
 
 
+def with_line_counts(text):
+    def lines(*files):
+        return f"{sum(len(file.read_bytes().splitlines()) for file in files):,}"
+
+    text = re.sub(r"\(([./\w]+\.py)\) \d+", lambda at: f"({at[1]}) {lines(DOCS / at[1])}", text)
+    guard = (DOCS.parent / "orchestrator/guard").rglob("*.py")
+    return re.sub(r"(?<=`guard/`, which is )[\d,]+", lines(*guard), text)
+
+
 def pages():
     page = DOCS / "configuration.md"
     written = page.read_text().partition(MARK)[0]
     return {
         page: written + MARK + "\n".join(tables()) + "\n",
         DOCS / "config.schema.json": reference.schema(),
+        DOCS / "security.md": with_line_counts((DOCS / "security.md").read_text()),
     }
 
 

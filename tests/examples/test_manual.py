@@ -96,6 +96,13 @@ def test_links(page):
     assert [target for target in targets if not (page.parent / target).exists()] == []
 
 
+def test_the_reading_order_has_every_guard():
+    order = (ROOT / "docs/security.md").read_text().partition("## Reading the code")[2]
+    guards = [str(file.relative_to(ROOT)) for file in ROOT.glob("orchestrator/guard/**/[!_]*.py")]
+    assert guards
+    assert [guard for guard in guards if guard not in order] == []
+
+
 def test_the_reference_is_current():
     stale = [p.name for p, text in write_reference.pages().items() if p.read_text() != text]
     assert stale == [], "Run `make docs`."
