@@ -112,8 +112,10 @@ class SandboxPool:
         return self
 
     async def _close(self) -> None:
-        if keeping := self._keeping:
-            self._keeping = None
+        keeping, self._keeping = self._keeping, None
+        if self._process != os.getpid():  # a forked child has none of its tasks to wait for
+            return
+        if keeping:
             keeping.cancel()
         with shielded():
             await self._changed.until(lambda: not self._process)

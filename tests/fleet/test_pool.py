@@ -2,6 +2,8 @@ import asyncio
 import json
 import os
 import re
+import subprocess
+import sys
 
 import pytest
 
@@ -159,3 +161,21 @@ async def test_a_forked_child_is_told_to_open_its_own():
         _, status = await asyncio.to_thread(os.waitpid, child, 0)
         assert os.waitstatus_to_exitcode(status) == 2
         assert (await box.exec(["true"])).exit_code == 0
+
+
+def test_a_forked_child_can_leave_its_parents_pool():
+    program = """
+import asyncio, os, signal
+from orchestrator import SandboxPool
+
+pool, loop = SandboxPool(size=1), asyncio.new_event_loop()
+loop.run_until_complete(pool.__aenter__())
+if (child := os.fork()) == 0:
+    signal.alarm(10)
+    asyncio.run(pool.__aexit__())
+    os._exit(0)
+print(os.waitpid(child, 0)[1])
+loop.run_until_complete(pool.ready())
+loop.run_until_complete(pool.__aexit__())
+"""
+    assert subprocess.check_output([sys.executable, "-c", program]) == b"0\n"
