@@ -6,6 +6,7 @@ import ssl
 from contextlib import aclosing, asynccontextmanager
 from pathlib import Path
 
+import anyio
 import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer as Server
@@ -99,6 +100,14 @@ async def test_a_login_program_is_not_taken_from_the_current_folder(files, tmp_p
         program.chmod(0o755)
     assert (await reached())[1] == "Bearer own"
     assert [path.name for path in tmp_path.glob("*-ran")] == ["own-ran"]
+
+
+async def test_a_login_leaves_the_shared_threads_to_others(files):
+    files(whole("dev"))
+    shared = anyio.to_thread.current_default_thread_limiter()
+    with pytest.MonkeyPatch.context() as patch, anyio.fail_after(5):
+        patch.setattr(shared, "total_tokens", 0)
+        assert (await reached())[1] == "Bearer dev"
 
 
 @pytest.fixture

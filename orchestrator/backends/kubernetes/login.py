@@ -42,7 +42,10 @@ class LoginSource:
         return cls(os.environ.get("KUBECONFIG") or "~/.kube/config", context)
 
     async def load(self) -> ClusterLogin:
-        return self._recent() or await run_sync(self._load_once, abandon_on_cancel=True)
+        if login := self._recent():
+            return login
+        own = anyio.CapacityLimiter(1)  # a slow login must not take the threads that save work
+        return await run_sync(self._load_once, abandon_on_cancel=True, limiter=own)
 
     def _recent(self) -> ClusterLogin | None:
         expiry, configuration = _loaded.get(self, (0, None))
