@@ -6,7 +6,7 @@ makes, and reads nothing from an agent process that waits in it.
 
 import copy
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager
 from typing import TYPE_CHECKING, Self
 
 from anyio.abc import ByteStream
@@ -47,14 +47,17 @@ class BootedContainer:
     async def start(cls, config: SandboxConfig, *, idle_seconds: float = 0) -> AsyncIterator[Self]:
         """It is removed when the block ends. `idle_seconds` is how long it may wait for a run."""
         lifetime = idle_seconds + config.limits.timeout + GRACE_SECONDS
-        async with backends.launch(config, Launch(BOOT_COMMAND, lifetime)) as launched:
+        launching = backends.launch(config, Launch(BOOT_COMMAND, lifetime))
+        async with launching as launched, AsyncExitStack() as stack:
             try:
-                async with Guest.boot(launched.pipe, config.limits, lifetime=lifetime) as guest:
-                    cut_off(guest)
-                    guest.export(providers.in_use().environment(GATEWAY_PORT))
-                    yield cls(config, launched, guest, await _prepare_proxy(guest, config))
-            except PipeEnded as error:
+                booting = Guest.boot(launched.pipe, config.limits, lifetime=lifetime)
+                guest = await stack.enter_async_context(booting)
+                cut_off(guest)
+                guest.export(providers.in_use().environment(GATEWAY_PORT))
+                proxy = await _prepare_proxy(guest, config)
+            except PipeEnded as error:  # a later one has been through `explain`
                 raise await launched.diagnose() or error from None
+            yield cls(config, launched, guest, proxy)
 
     async def load(self, source: Source) -> Workspace:
         stage("copy in")

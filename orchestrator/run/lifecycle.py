@@ -68,10 +68,15 @@ class Lifecycle:
     def end(self, status: Status, failure: BaseException | None) -> None:
         """`failure` is what went wrong as it ended, and so is in no record."""
         self.status, self._failure = status, failure
+        self.owners_error = None  # its traceback leads to the owner, and so back here
         self._move(State.ENDED)
 
     async def stopping(self) -> None:
         await self._moved.until(lambda: self.state in (State.STOPPING, State.ENDED))
+
+    async def idle(self) -> None:
+        """Wait for the work of `while_running`, which may outlast its cancellation in a thread."""
+        await self._moved.until(lambda: not self._work)
 
     async def ended(self) -> None:
         await self._moved.until(lambda: self.state is State.ENDED)
@@ -85,6 +90,8 @@ class Lifecycle:
                     return await work()
                 finally:
                     self._work.remove(scope)
+                    if self.state is not State.RUNNING:
+                        self._moved.notify()
         raise self.reason()
 
     def reason(self) -> OrchestratorError:

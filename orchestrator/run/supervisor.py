@@ -134,9 +134,11 @@ class Supervisor:
         life, run, failure = self._life, self._run, None
         summary: dict[str, Any] = {}
         if run:
+            await life.idle()  # a save that its owner began must not land after the seal
+            # If there is anything to salvage, the run has a fault to report already.
+            with self._keeping_faults(), suppress(OrchestratorError):
+                await run.saver.salvage()
             with self._keeping_faults():
-                with suppress(OrchestratorError):  # the run has a fault to report already
-                    await run.saver.salvage()
                 summary = _sum_up(run)
                 await self._policy.aclose()
         cause = error or life.fault or life.owners_error or (run.agents.last_error if run else None)
