@@ -8,6 +8,7 @@ Every task here descends from one task group, and is cancelled only through its 
 """
 
 import asyncio
+import concurrent.futures.thread  # noqa: F401 (imported first, its pools are shut after `at_exit`)
 import functools
 import logging
 import os
@@ -79,8 +80,9 @@ async def call(work: Work[T]) -> T:
             while not ended.is_set():
                 with suppress(asyncio.CancelledError):  # a program's `Task.cancel` knows no shield
                     await ended.wait()
+        outcomes.clear()
         raise
-    return outcomes.pop().result()  # popped, or an error's traceback would keep the error
+    return outcomes.pop().result()  # if it stayed, an error's traceback would keep the error
 
 
 async def start(life: Callable[..., Work[None]]) -> Any:

@@ -68,7 +68,7 @@ class MemoryShare:
             threading.Timer(1, gc.collect).start()
 
     def exchange(self, old: _Parts, size: int) -> _Parts | None:
-        """Hold `size` bytes in place of `old`, if there is room for them."""
+        """Take `size` bytes in place of `old`, if there is room for them."""
         with _budget.lock:
             # Each leaves as much of the allowance as it takes, for the smaller ones after it.
             small = size <= old.allowance or self._small - old.allowance + 2 * size <= ALLOWANCE

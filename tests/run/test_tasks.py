@@ -1,3 +1,6 @@
+import gc
+import weakref
+
 import anyio
 import pytest
 
@@ -71,3 +74,39 @@ def test_once_its_owner_has_closed_a_run_only_a_failure_to_wind_down_counts():
     life.fail(SandboxError("The last save failed."))
     with pytest.raises(SandboxError, match="last save"):
         life.raise_untold(fault_too=True)
+
+
+class Large:
+    pass
+
+
+@pytest.fixture
+def no_collector():
+    gc.disable()
+    yield
+    gc.enable()
+
+
+async def test_a_cancelled_call_frees_what_its_work_had(no_collector):
+    async def work(large):
+        await anyio.sleep_forever()
+
+    left = weakref.ref(large := Large())
+    with anyio.move_on_after(0.01):
+        await runloop.call(work(large))
+    del large
+    await runloop.call(anyio.sleep(0.01))
+    assert left() is None
+
+
+def test_an_ended_run_does_not_keep_its_owners_frames(no_collector):
+    def owner(life, large):
+        try:
+            raise LookupError
+        except LookupError as error:
+            life.close(error)
+        life.end(Status.FAILED, None)
+        return weakref.ref(large)
+
+    left = owner(Lifecycle(), Large())
+    assert left() is None
