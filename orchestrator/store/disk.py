@@ -9,7 +9,6 @@ from pathlib import Path
 from orchestrator.errors import SandboxError
 from orchestrator.text import one_line
 
-
 _CANNOT_USE = (
     "Cannot use the stored files of the workspace: {error}. "
     "Check the free space and permissions of ORCHESTRATOR_HOME."
