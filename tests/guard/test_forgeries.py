@@ -9,6 +9,7 @@ from orchestrator.guard.gate import actions as act
 from orchestrator.guard.gate import flags
 from orchestrator.guard.gate.machine import Gate
 from orchestrator.guard.gate.protocol import response
+from orchestrator.guard.policy.call import ToolCall
 from orchestrator.guard.policy.redaction import Redactor
 from orchestrator.guard.verdict import ALLOW
 from tests.support.agents import LOOKUP, decision
@@ -349,3 +350,29 @@ def test_a_verdict_that_cannot_be_recorded_approves_nothing(error, report):
     assert (reported, reply.message["response"]["subtype"]) == (report(error), "error")
     assert not ends.runs()
     assert ends.runs_unasked()
+
+
+ODD = "caf\udce9"  # JSON can spell a lone surrogate, and so can a folder's name
+
+
+def test_a_lone_surrogate_in_an_id_is_a_character_like_any_other():
+    ends = Ends(ALLOWED)
+    ends.hook("orchestrator_policy", call=ODD)
+    assert not any(ends.runs(call=alike) for alike in ("", "caf?", "caf\ufffd", "caf\udce8"))
+    assert ends.runs(call=ODD)
+    assert not ends.runs(call=ODD)
+
+
+def test_the_policy_sees_names_with_a_lone_surrogate_as_they_are():
+    event = {"hook_event_name": "PreToolUse", "tool_input": {ODD: ODD}}
+    event |= dict.fromkeys(["tool_name", "session_id", "agent_type", "cwd"], ODD)
+    shown = {"callback_id": "orchestrator_policy", "tool_use_id": ODD, "input": event}
+    [question] = Ends().gate.from_agent(request(ODD, "hook_callback", **shown), 1)
+    assert question.call == ToolCall(ODD, {ODD: ODD}, ODD, ODD, ODD, "default", cwd=ODD)
+
+
+@pytest.mark.parametrize("junk", [None, 1, "", ["1"], "1" * 513])
+def test_an_id_that_is_no_name_approves_nothing(junk):
+    ends = Ends(BYPASS)
+    ends.hook("orchestrator_policy", call=junk)
+    assert not ends.runs(call=junk)

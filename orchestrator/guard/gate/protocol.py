@@ -7,7 +7,7 @@ tests/agent/test_sdk_contract.py fails when the installed ones have such a name.
 from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
 import pydantic
-from pydantic import AliasPath, Field, InstanceOf, ValidationError, WrapValidator
+from pydantic import AliasPath, Field, InstanceOf, PlainValidator, ValidationError, WrapValidator
 
 from orchestrator.guard.verdict import Denied
 
@@ -86,7 +86,14 @@ def _or_none(value: object, validate: pydantic.ValidatorFunctionWrapHandler) -> 
         return None
 
 
-Name = Annotated[str, Field(min_length=1, max_length=MAX_NAME)]
+def _as_name(value: object) -> str:
+    if not name(value):
+        raise ValueError("not a name")
+    return text(value)
+
+
+# pydantic's own check of a length refuses a lone surrogate, which JSON and file names can hold.
+Name = Annotated[str, PlainValidator(_as_name)]
 Maybe = Annotated[T | None, WrapValidator(_or_none)]
 """A value of another type counts as absent."""
 
