@@ -119,6 +119,7 @@ class Session:
                 await self._agent.stderr_tail()  # the callback gets a moment, and no more
         finally:
             self._process.close()
+            self._replies.clear()
             self._over.set()
 
     async def aclose(self, error: OrchestratorError | None = None) -> None:

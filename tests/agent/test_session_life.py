@@ -1,5 +1,6 @@
 """A session around a local process: how it ends, and what it answers by itself."""
 
+import gc
 import json
 from contextlib import asynccontextmanager
 from unittest.mock import Mock, create_autospec
@@ -9,6 +10,7 @@ import pytest
 
 from orchestrator import ConfigError, OrchestratorError, SandboxConfig
 from orchestrator.agent.options.command import translate
+from orchestrator.agent.outbox import Watched
 from orchestrator.agent.process import AgentExited
 from orchestrator.agent.session import Owner, Session
 from orchestrator.guard.policy.redaction import Redactor
@@ -89,3 +91,18 @@ async def test_an_initialize_that_cannot_work_stops_the_run():
             await session.send({"type": "control_request", "request_id": "1", "request": body})
         await session.aclose()
     owner.stop.assert_called_once_with(caught.value)
+
+
+async def test_requests_whose_replies_were_never_read_are_freed_at_the_end(tmp_path):
+    """They count against the sandbox's memory, and the sandbox outlives its sessions."""
+    message = {"id": "x" * 100_000, "method": "newer"}  # the refusal repeats the id
+    body = {"subtype": "mcp_message", "server_name": "unread", "message": message}
+    lines = [{"type": "control_request", "request_id": str(n), "request": body} for n in range(20)]
+    (tmp_path / "lines").write_text("".join(json.dumps(line) + "\n" for line in [*lines, {}]))
+    async with running(f"cat {tmp_path}/lines; sleep 99") as (session, *_):
+        assert await session.receive() == {}
+        await session.aclose(OrchestratorError("over"))
+    gc.collect()
+    assert not any(
+        type(each) is Watched and each.get("request") == body for each in gc.get_objects()
+    )

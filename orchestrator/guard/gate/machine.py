@@ -110,6 +110,8 @@ class Gate:
         self._closed = True
         for request in [*self._requests.values()]:
             self._withdraw(request)
+        self._requests.clear()  # their steps may never end, and they count against the sandbox
+        self._awaited.clear()
 
     def _follow(self, message: Json, request: Json) -> list[Action]:
         notes: list[act.NoteTools] = []
