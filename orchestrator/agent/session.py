@@ -182,7 +182,7 @@ class Session:
             match action:
                 case act.Deliver(message, weight):
                     await self._deliver(message, weight)
-                case act.AskPolicy():
+                case act.AskPolicy(call) if self._policy.may_wait(call):
                     self._steps.start_soon(self._take_step, action)
                 case act.SendReply():
                     self._replies.append(action)

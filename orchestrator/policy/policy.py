@@ -5,6 +5,7 @@
 
 import logging
 import os
+from contextlib import suppress
 
 import anyio
 
@@ -39,6 +40,12 @@ class Policy:
             from orchestrator.policy.service import DecisionService  # an HTTP stack: load if used
 
             self._service = DecisionService(settings.pdp_url, settings, principal)
+
+    def may_wait(self, call: ToolCall) -> bool:
+        """Whether `decide` needs a task of its own, which costs more than most decisions do."""
+        with suppress(Exception):  # `decide` meets it again, and denies
+            return self._service is not None or self.rules.work(call) > _QUICK_WORK
+        return False
 
     async def decide(self, call: ToolCall) -> Verdict:
         """Never raises: a call that cannot be judged is denied."""

@@ -45,13 +45,16 @@ async def test_heavy_matching_leaves_the_event_loop(monkeypatch):
     rules = [{"tool": "*", "match": {"x": f"*{n}!"}, "decision": "deny"} for n in range(1000)]
     policy = Policy(PolicySettings(rules=rules), ADA)
     calls = [ToolCall("Bash", {"x": padding + "999!"}) for padding in ("", " " * 100_000)]
+    assert [*map(policy.may_wait, calls)] == [False, True]
     verdicts = await asyncio.gather(*map(policy.decide, calls))
     assert [verdict.by for verdict in verdicts] == ["rule 10", "rule 10"]
     assert [thread is threading.current_thread() for thread in threads] == [True, False]
 
 
 async def test_a_call_that_cannot_be_judged_is_denied():
-    verdict = await Policy(PolicySettings(), ADA).decide(ToolCall(None, None))
+    policy, call = Policy(PolicySettings(), ADA), ToolCall(None, None)
+    assert not policy.may_wait(call)
+    verdict = await policy.decide(call)
     assert (verdict.decision, verdict.by) == ("deny", "failure")
 
 

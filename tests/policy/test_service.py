@@ -42,6 +42,7 @@ async def ask(server, principal=ADA, call=CALL, **settings):
     async with aclosing(
         Policy(PolicySettings(pdp_url=server.url, **settings), principal)
     ) as policy:
+        assert policy.may_wait(call)
         return await policy.decide(call)
 
 
