@@ -13,7 +13,9 @@ import anyio
 from orchestrator.guard.gate.protocol import Json
 from orchestrator.tasks import Signal
 
-_SDK_READ_AHEAD = 101
+# To wait for the SDK after each of a stream's small events costs as much as all else about them.
+_LIGHT, _LIGHT_IN_A_ROW = 2**14, 16
+_WATCHED = 101 + _LIGHT_IN_A_ROW
 _ALWAYS_KEPT = 3  # the newest message, the newest result, and the one that the program is at
 
 
@@ -25,8 +27,9 @@ class Outbox:
     def __init__(self, max_weight: int) -> None:
         self._max_weight = max_weight
         self._waiting: deque[Json] = deque()
-        self._given: deque[weakref.ref[Json]] = deque(maxlen=_SDK_READ_AHEAD)
-        self._weights: deque[int] = deque(maxlen=_SDK_READ_AHEAD)
+        self._given: deque[weakref.ref[Json]] = deque(maxlen=_WATCHED)
+        self._weights: deque[int] = deque(maxlen=_WATCHED)
+        self._may_post = _LIGHT_IN_A_ROW  # before `room` waits for the SDK
         self._changed = Signal()
         self.ended = False
 
@@ -37,6 +40,7 @@ class Outbox:
         if weight:
             self._given.append(weakref.ref(message))
             self._weights.append(weight)
+        self._may_post = self._may_post - 1 if 0 < weight <= _LIGHT else 0
         self._waiting.append(message)
         self._changed.notify()
 
@@ -46,9 +50,10 @@ class Outbox:
         self._changed.notify()
 
     async def room(self) -> None:
-        """Wait until the SDK has taken all that was posted, and holds little enough of it."""
-        while self._waiting and not self.ended:
-            await self._changed.wait()
+        """Wait until the SDK has taken all but a few light messages, and keeps little enough."""
+        if self._may_post <= 0:
+            await self._changed.until(lambda: self.ended or not self._waiting)
+            self._may_post = _LIGHT_IN_A_ROW
         while self._too_heavy() and not self.ended:
             await anyio.sleep(0.05)
 

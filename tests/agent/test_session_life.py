@@ -10,11 +10,11 @@ import pytest
 
 from orchestrator import ConfigError, OrchestratorError, SandboxConfig
 from orchestrator.agent.options.command import translate
-from orchestrator.agent.outbox import Watched
+from orchestrator.agent.outbox import Outbox, Watched
 from orchestrator.agent.process import AgentExited
 from orchestrator.agent.session import Owner, Session
 from orchestrator.guard.policy.redaction import Redactor
-from orchestrator.tasks import task_group
+from orchestrator.tasks import background, task_group
 from tests.support.local_guest import local_guest
 
 
@@ -106,3 +106,23 @@ async def test_requests_whose_replies_were_never_read_are_freed_at_the_end(tmp_p
     assert not any(
         type(each) is Watched and each.get("request") == body for each in gc.get_objects()
     )
+
+
+@pytest.mark.parametrize(("weight", "most"), [(500, 16), (2**20, 1), (0, 1)])
+async def test_only_a_few_light_messages_wait_for_an_sdk_that_takes_none(weight, most):
+    outbox, posted = Outbox(2**25), 0
+
+    async def flood():
+        nonlocal posted
+        while posted < 1000:
+            outbox.post(Watched(), weight)
+            posted += 1
+            await outbox.room()
+
+    async with background(flood):
+        await anyio.wait_all_tasks_blocked()
+        assert posted == most
+        for _ in range(most):
+            await outbox.take()
+        await anyio.wait_all_tasks_blocked()
+        assert posted == 2 * most
