@@ -164,6 +164,12 @@ AGENT_REQUESTS: dict[str, type[Claimed]] = {
 }
 
 
+def build_validators() -> None:
+    """Takes a few milliseconds, once. If nobody calls it, the first request does the work."""
+    for kind in (*AGENT_REQUESTS.values(), ToolsCallParams):
+        kind.model_rebuild()
+
+
 def table(value: object) -> Json:
     return value if isinstance(value, dict) else {}
 
