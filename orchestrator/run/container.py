@@ -10,6 +10,7 @@ from contextlib import asynccontextmanager
 from typing import TYPE_CHECKING, Self
 
 from anyio.abc import ByteStream
+from anyio.lowlevel import checkpoint
 
 from orchestrator import backends
 from orchestrator.agent.options.command import Command
@@ -18,6 +19,7 @@ from orchestrator.config import SandboxConfig
 from orchestrator.egress import offline
 from orchestrator.errors import OrchestratorError
 from orchestrator.gateway import providers
+from orchestrator.guard.gate.protocol import build_validators
 from orchestrator.layout import GATEWAY_PORT, PROXY_PORT
 from orchestrator.tasks import stage
 from orchestrator.wire.guest import BOOT_COMMAND, Guest
@@ -73,6 +75,8 @@ class BootedContainer:
                 self._waiting = copy.deepcopy(command), await self._spawn(command, wait)
             except OrchestratorError as error:
                 raise await self.explain(error) from None
+            await checkpoint()  # the binary is on its way, and takes far longer than this
+            build_validators()
 
     async def agent(self, command: Command, resume: str | None) -> Process:
         """The agent that was started ahead if it is the one wanted, else a new one."""
