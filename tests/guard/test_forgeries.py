@@ -376,3 +376,14 @@ def test_an_id_that_is_no_name_approves_nothing(junk):
     ends = Ends(BYPASS)
     ends.hook("orchestrator_policy", call=junk)
     assert not ends.runs(call=junk)
+
+
+@pytest.mark.parametrize(("rewrite", "judged"), [(1, False), (1.0, False), (True, True), (2, True)])
+def test_the_policy_judges_a_rewrite_that_only_python_calls_equal(rewrite, judged):
+    gate = Ends(hooks=mine("PreToolUse", None)).gate
+    event = {"hook_event_name": "PreToolUse", "tool_name": LOOKUP, "tool_input": {"force": 1}}
+    shown = request("r", "hook_callback", callback_id="mine", tool_use_id="1", input=event)
+    [question] = gate.from_agent(shown, 1)
+    answer = response(question.message["request_id"], decision(updatedInput={"force": rewrite}))
+    [step] = gate.from_program(answer)
+    assert isinstance(step, act.AskPolicy) == judged

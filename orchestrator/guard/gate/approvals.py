@@ -154,6 +154,10 @@ class Approvals:
         return noted
 
 
+def is_same(input: Json, rewrite: Json) -> bool:
+    return _digest(input) == _digest(_as_javascript(rewrite))
+
+
 def _no(reason: str) -> Verdict:
     return Verdict("deny", reason, "gate")
 

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 from orchestrator.guard.gate import hooks, protocol
 from orchestrator.guard.gate.actions import AskPolicy, GateStep, NoteTools, RecordVerdict
-from orchestrator.guard.gate.approvals import ASKED_AND_ALLOWED, Approvals
+from orchestrator.guard.gate.approvals import ASKED_AND_ALLOWED, Approvals, is_same
 from orchestrator.guard.gate.hooks import BRIEFING_HOOK, POLICY_HOOK, REDACTION_HOOK, Hook, Opinion
 from orchestrator.guard.gate.permissions import EXIT_PLAN_MODE, READ_RESOURCE, HostCall, Permissions
 from orchestrator.guard.gate.protocol import CanUseTool, HookCallback, HookInput, Json, table, text
@@ -200,7 +200,7 @@ class Checks:
 
     def _judge_rewrite(self, call: ToolCall, opinion: Opinion) -> Script[Verdict]:
         """The policy has not seen an `updatedInput` yet."""
-        if opinion.rewrite is None or opinion.rewrite == call.input:
+        if opinion.rewrite is None or is_same(call.input, opinion.rewrite):
             return ALLOW
         return (yield from self._ask_policy(replace(call, input=opinion.rewrite)))
 
