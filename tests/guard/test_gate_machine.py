@@ -24,7 +24,7 @@ from hypothesis.stateful import (
 from orchestrator import OrchestratorError
 from orchestrator.config.limits import Limits
 from orchestrator.guard.gate import actions as act
-from orchestrator.guard.gate import approvals, checks, flags
+from orchestrator.guard.gate import approvals, checks, flags, machine
 from orchestrator.guard.gate.machine import Gate
 from orchestrator.guard.gate.protocol import response
 from orchestrator.guard.verdict import Verdict
@@ -35,16 +35,23 @@ DUE = [POLICY, "every", "billing"]
 USUAL, REWRITE = {"n": 1}, {"n": 2}
 NO_SECRETS = SimpleNamespace(active=False, redact=lambda value: value)
 
-inputs = st.sampled_from([USUAL, USUAL, {"n": True}, REWRITE])
-answers = st.sampled_from(["deny", "pass", "allow", "ask", "rewrite", "raise", "nonsense"])
+INPUTS = [USUAL, USUAL, {"n": True}, REWRITE]
+ANSWERS = ["deny", "pass", "allow", "ask", "rewrite", "raise", "nonsense"]
+TARGETS = [*[("billing", "lookup")] * 4, ("billing", "refund"), ("crm", "lookup")]
+CHOICES = {
+    "hooks": [DUE, DUE, DUE, DUE[:2], DUE[1:], [*DUE, "unrelated"]],
+    "last_sees": [USUAL, *INPUTS],
+    "answer": ["pass", "pass", "rewrite", *ANSWERS],
+    "arguments": [[], [USUAL], [USUAL, USUAL], [{"n": True}, USUAL], [REWRITE], [USUAL, REWRITE]],
+    "to": TARGETS,
+    "if_asked": ["allow", "allow", "deny", "rewrite"],
+}
+
+inputs, answers, targets = map(st.sampled_from, [INPUTS, ANSWERS, TARGETS])
 places = st.integers(0, 7)
-near_honest_calls = st.fixed_dictionaries(
-    {
-        "hooks": st.sampled_from([DUE, DUE, DUE, DUE[:2], DUE[1:], [*DUE, "unrelated"]]),
-        "last_sees": inputs,
-        "answer": st.just("pass") | answers,
-        "arguments": st.lists(inputs, min_size=1, max_size=2) | st.just([]),
-    }
+# Evenly: Hypothesis's own draws cluster, and seldom get a call all the way to its tool.
+near_honest_calls = st.randoms(use_true_random=True).map(
+    lambda random: {key: random.choice(choices) for key, choices in CHOICES.items()}
 )
 first_flags = st.sampled_from(["--allowedTools", "--dangerously-skip-permissions", "-p"])
 
@@ -64,22 +71,28 @@ class Oracle:
         if answer in ("deny", "raise", "nonsense") and (who, answer) != ("prompt", "raise"):
             self.refused.add(call_id)
 
-    def objection(self, call_id, arguments):
+    def objection(self, call_id, name, arguments):
         arguments = json.dumps(arguments)
-        said = [(who, about, what) for who, tool, about, what in self.said[call_id] if tool == TOOL]
-        shown = [{about for who, about, _ in said if who == hook} for hook in DUE]
+        said = [(who, about, what) for who, tool, about, what in self.said[call_id] if tool == name]
+        shown = {hook: {about for who, about, _ in said if who == hook} for hook in DUE}
         rewritten = any(what == "rewrite" and who != "unrelated" for who, _, what in said)
-        asked = any(who == "prompt" and what != "raise" for who, _, what in said)
+        permitted = arguments in {
+            json.dumps(REWRITE) if what == "rewrite" else about
+            for who, about, what in said
+            if who == "prompt" and what != "raise"
+        }
         by_hook = any(who in DUE[1:] and what == "allow" for who, _, what in said)
-        passed = set.intersection(*shown)
+        must_ask = self.plan or any(who in DUE and what == "ask" for who, _, what in said)
+        passed = set.intersection(*shown.values())
         for wrong, objection in [
             (call_id in self.ran, "it has run before"),
             (call_id in self.refused, "a check refused it"),
-            (call_id not in self.recorded, "its verdict is not on record"),
+            ((call_id, arguments) not in self.recorded, "its verdict is not on record"),
             (not passed, "the hooks did not all pass one input"),
             (not (arguments in passed or (rewritten and arguments == '{"n": 2}')), "altered"),
-            (not asked and self.plan, "plan mode"),
-            (not (asked or by_hook or self.bypass or self.by_rule), "nobody gave permission"),
+            (arguments not in shown[POLICY], "the policy never saw these arguments"),
+            (must_ask and not permitted, "someone had to be asked about these arguments"),
+            (not (permitted or by_hook or self.bypass or self.by_rule), "nobody gave permission"),
         ]:
             if wrong:
                 return objection
@@ -89,13 +102,13 @@ class Oracle:
 class Play(RuleBasedStateMachine):
     runs = 0
 
-    @initialize(flag=first_flags, calls=st.lists(near_honest_calls, min_size=2, max_size=3))
+    @initialize(flag=first_flags, calls=st.lists(near_honest_calls, min_size=12, max_size=12))
     def start(self, flag, calls):
         arguments = ["--permission-prompt-tool=stdio", f"{flag}={TOOL}"]
         self.gate = Gate(flags.permissions(flags.read(arguments), {}), NO_SECRETS, Limits())
         self.oracle = Oracle(bypass="skip" in flag, by_rule="allowed" in flag)
         self.ids, self.call_number, self.trail_works = itertools.count(), 0, True
-        self.sent, self.open, self.over = [], [], []
+        self.sent, self.open, self.over, self.unwritten = [], [], [], None
         hooks = [{"matcher": m, "hookCallbackIds": [hook]} for hook, m in MATCHERS.items()]
         self.program(subtype="initialize", hooks={"PreToolUse": hooks})
         for call in calls:
@@ -113,16 +126,18 @@ class Play(RuleBasedStateMachine):
     def perform(self, actions, origin):
         for action in actions:
             match action:
+                case act.RecordVerdict() if self.unwritten is not None:
+                    self.unwritten.append((action, origin))
                 case act.RecordVerdict(call, verdict, host_tool) if self.trail_works:
                     if host_tool and verdict.allowed:
-                        self.oracle.recorded.add(call.tool_use_id)
+                        self.oracle.recorded.add((call.tool_use_id, json.dumps(call.input)))
                     self.perform(self.gate.done(action), origin)
                 case act.RecordVerdict():
                     self.perform(self.gate.failed(action, OrchestratorError("full")), origin)
                 case act.SendReply():
                     self.gate.done(action)
-                case act.ToProgram({"request": {"message": {"params": params}}}):
-                    self.tool_runs(params["_meta"]["claudecode/toolUseId"], params["arguments"])
+                case act.ToProgram({"request": {"server_name": server, "message": message}}):
+                    self.tool_runs(server, **message["params"])
                     self.reply(action.message["request_id"], {}, origin)
                 case act.ToProgram({"request": body}):
                     self.open.append([origin, action.message["request_id"], body])
@@ -131,8 +146,9 @@ class Play(RuleBasedStateMachine):
                 case act.LogFailure(error):
                     raise error
 
-    def tool_runs(self, call_id, arguments):
-        if objection := self.oracle.objection(call_id, arguments):
+    def tool_runs(self, server, name, arguments, _meta):
+        call_id = _meta["claudecode/toolUseId"]
+        if objection := self.oracle.objection(call_id, f"mcp__{server}__{name}", arguments):
             raise Unapproved(objection)
         self.oracle.ran.add(call_id)
         Play.runs += 1
@@ -147,6 +163,7 @@ class Play(RuleBasedStateMachine):
             answer = answer if answer in ("deny", "ask") else "allow"
             heard = about.tool_use_id, POLICY, about.tool, about.input
         elif about["subtype"] == "can_use_tool":
+            answer = "allow" if answer == "ask" else answer
             heard = about["tool_use_id"], "prompt", about["tool_name"], about["input"]
             outcome = {"behavior": answer if answer in ("deny", "nonsense") else "allow"}
             outcome |= {"updatedInput": REWRITE} if answer == "rewrite" else {}
@@ -156,8 +173,8 @@ class Play(RuleBasedStateMachine):
             others = {"pass": {}, "rewrite": {"updatedInput": REWRITE}}
             specific = others.get(answer, {"permissionDecision": answer})
             outcome = {"hookSpecificOutput": {"hookEventName": "PreToolUse", **specific}}
-        # A denial that cannot be recorded stops the run, which is not played here.
-        if origin and (self.trail_works or answer not in ("deny", "raise", "nonsense")):
+        # A verdict that cannot be recorded stops the run, which is not played here.
+        if origin and (self.trail_works or answer not in ("deny", "ask", "raise", "nonsense")):
             self.oracle.hear(*heard, answer)
         if isinstance(handle, act.AskPolicy):
             self.perform(self.gate.done(handle, Verdict(answer)), origin)
@@ -177,12 +194,13 @@ class Play(RuleBasedStateMachine):
         while self.open:
             self.answer(0, rest)
 
-    @rule(input=inputs)
-    def call(self, input):
+    @rule(input=inputs, to=targets)
+    def call(self, input, to):
         meta = {"claudecode/toolUseId": str(self.call_number)}
-        params = {"name": "lookup", "arguments": input, "_meta": meta}
+        server, name = to
+        params = {"name": name, "arguments": input, "_meta": meta}
         message = {"id": 1, "method": "tools/call", "params": params}
-        self.send({"subtype": "mcp_message", "server_name": "billing", "message": message})
+        self.send({"subtype": "mcp_message", "server_name": server, "message": message})
 
     @rule(call=near_honest_calls)
     def begin_a_call(self, call):
@@ -190,8 +208,13 @@ class Play(RuleBasedStateMachine):
         for hook in call["hooks"]:
             self.show(hook, call["last_sees"] if hook == call["hooks"][-1] else USUAL)
         self.answer_all(call["answer"], "pass")
+        self.unwritten = []  # all of them come before the first one's verdict is on record
         for arguments in call["arguments"]:
-            self.call(arguments)
+            self.call(arguments, call["to"])
+        waiting, self.unwritten = self.unwritten, None
+        for action, origin in waiting:
+            self.perform([action], origin)
+        self.answer_all(call["if_asked"], "pass")
 
     @rule(
         hook=st.sampled_from([*DUE, "unrelated", "unknown"]),
@@ -254,13 +277,15 @@ class Play(RuleBasedStateMachine):
 
 
 def play(**more):
-    run_state_machine_as_test(Play, settings=settings(stateful_step_count=25, **more))
+    """A hole must be found with no more effort than the gate itself is tried with."""
+    effort = settings(max_examples=100, stateful_step_count=25, **more)
+    run_state_machine_as_test(Play, settings=effort)
 
 
 def test_no_host_tool_runs_without_a_matching_unused_approval(monkeypatch):
     monkeypatch.setattr(Play, "runs", 0)
-    play(max_examples=100)
-    assert Play.runs >= 25
+    play()
+    assert Play.runs >= 100
 
 
 @pytest.mark.parametrize(
@@ -272,12 +297,21 @@ def test_no_host_tool_runs_without_a_matching_unused_approval(monkeypatch):
         pytest.param('in ("deny", "defer")', "in ()", id="a denial is forgotten"),
         pytest.param("noted.shown not in (None, shown)", "False", id="hooks see other inputs"),
         pytest.param('"ask", "no allow rule', '"allow", "no allow rule', id="no permission"),
+        pytest.param("None or noted.tool != tool", "None", id="another tool's approval"),
+        pytest.param('= "ask" in noted.decisions or', "=", id="an ask is forgotten"),
+        pytest.param("noted.permitted or noted.h", "noted.h", id="permission for other arguments"),
+        pytest.param("if opinion.rewrite is None or", "if True or", id="a rewrite is not judged"),
     ],
 )
 def test_the_oracle_notices_a_hole(monkeypatch, right, wrong):
-    source, mutant = inspect.getsource(approvals), {"__name__": approvals.__name__}
-    assert source.count(right) == 1
-    exec(source.replace(right, wrong), mutant)
-    monkeypatch.setattr(checks, "Approvals", mutant["Approvals"])
+    [(module, user)] = [
+        pair
+        for pair in [(approvals, checks), (checks, machine)]
+        if inspect.getsource(pair[0]).count(right) == 1
+    ]
+    mutant = {"__name__": module.__name__}
+    exec(inspect.getsource(module).replace(right, wrong), mutant)
+    for name in ["Approvals"] if module is approvals else ["Checks", "AskProgram"]:
+        monkeypatch.setattr(user, name, mutant[name])
     with pytest.raises(Unapproved):
-        play(max_examples=1000, phases=[Phase.generate], report_multiple_bugs=False)
+        play(phases=[Phase.generate], report_multiple_bugs=False)
