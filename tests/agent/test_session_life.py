@@ -1,5 +1,6 @@
 """A session around a local process: how it ends, and what it answers by itself."""
 
+import gc
 import json
 from contextlib import asynccontextmanager
 from unittest.mock import Mock, create_autospec
@@ -9,10 +10,11 @@ import pytest
 
 from orchestrator import ConfigError, OrchestratorError, SandboxConfig
 from orchestrator.agent.options.command import translate
+from orchestrator.agent.outbox import Outbox, Watched
 from orchestrator.agent.process import AgentExited
 from orchestrator.agent.session import Owner, Session
 from orchestrator.guard.policy.redaction import Redactor
-from orchestrator.tasks import task_group
+from orchestrator.tasks import background, task_group
 from tests.support.local_guest import local_guest
 
 
@@ -89,3 +91,38 @@ async def test_an_initialize_that_cannot_work_stops_the_run():
             await session.send({"type": "control_request", "request_id": "1", "request": body})
         await session.aclose()
     owner.stop.assert_called_once_with(caught.value)
+
+
+async def test_requests_whose_replies_were_never_read_are_freed_at_the_end(tmp_path):
+    """They count against the sandbox's memory, and the sandbox outlives its sessions."""
+    message = {"id": "x" * 100_000, "method": "newer"}  # the refusal repeats the id
+    body = {"subtype": "mcp_message", "server_name": "unread", "message": message}
+    lines = [{"type": "control_request", "request_id": str(n), "request": body} for n in range(20)]
+    (tmp_path / "lines").write_text("".join(json.dumps(line) + "\n" for line in [*lines, {}]))
+    async with running(f"cat {tmp_path}/lines; sleep 99") as (session, *_):
+        assert await session.receive() == {}
+        await session.aclose(OrchestratorError("over"))
+    gc.collect()
+    assert not any(
+        type(each) is Watched and each.get("request") == body for each in gc.get_objects()
+    )
+
+
+@pytest.mark.parametrize(("weight", "most"), [(500, 16), (2**20, 1), (0, 1)])
+async def test_only_a_few_light_messages_wait_for_an_sdk_that_takes_none(weight, most):
+    outbox, posted = Outbox(2**25), 0
+
+    async def flood():
+        nonlocal posted
+        while posted < 1000:
+            outbox.post(Watched(), weight)
+            posted += 1
+            await outbox.room()
+
+    async with background(flood):
+        await anyio.wait_all_tasks_blocked()
+        assert posted == most
+        for _ in range(most):
+            await outbox.take()
+        await anyio.wait_all_tasks_blocked()
+        assert posted == 2 * most
