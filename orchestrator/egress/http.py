@@ -6,6 +6,7 @@ and the body has one framing. Bodies move a piece at a time, so a slow peer hold
 
 import contextlib
 import re
+import sys
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from http import HTTPStatus
@@ -31,12 +32,12 @@ _HOP_BY_HOP |= {b"proxy-authenticate", b"proxy-authorization", b"proxy-connectio
 
 # h11 takes quadratic time to refuse blanks that a stray control character follows: 64 KiB of them
 # would stop every sandbox in the process for 15 s. So such lines are refused before it reads them.
-# Both patterns take linear time, and begin with what may be left of the previous chunk's ending.
+# These patterns take linear time, and begin with what may be left of the previous line's ending.
 _TEXT = rb"[^\0\v\f\r\n]"
 _CHUNK_SIZE = re.compile(rb"\r?+\n?+0*+[0-9A-Fa-f]++(?:;%s*+|[ \t]*+)\r\n" % _TEXT)  # not the last
-_STRAY_CONTROL = re.compile(
-    rb"\r?+\n?+(?:[0-9A-Fa-f]++;%s*+\n" % _TEXT  # a bare line feed after a chunk's size,
-    + rb"|(?:%s++\r?\n)*+%s*+(?:[\0\v\f]|\r[^\n]))" % (_TEXT, _TEXT)  # or one before an empty line
+_SIZE_WITH_BARE_END = re.compile(rb"\r?+\n?+[0-9A-Fa-f]++;%s*+\n" % _TEXT)
+_STRAY_CONTROL = re.compile(  # before the next empty line
+    rb"\r?+\n?+(?:%s++\r?\n)*+%s*+(?:[\0\v\f]|\r[^\n])" % (_TEXT, _TEXT)
 )
 
 
@@ -73,33 +74,48 @@ class HttpStream:
         self._read_size = read_size
         self._lines_next = True  # a head, a chunk's size or trailers, as opposed to data
 
-    async def fill(self) -> None:
+    async def fill(self) -> int:
+        """Read what comes next, and return its size."""
         try:
-            self.parser.receive_data(await self.stream.receive(self._read_size))
+            data = await self.stream.receive(self._read_size)
         except anyio.EndOfStream:
-            self.parser.receive_data(b"")
+            data = b""
         except STREAM_ERRORS as error:
             raise self._lost from error
+        self.parser.receive_data(data)
         self.last_heard = time.monotonic()
+        return len(data)
 
     async def receive(self) -> object:
         """h11's next event. Raises h11.RemoteProtocolError."""
         await checkpoint()  # a flood of tiny chunks or requests must not keep the loop to itself
-        while (event := self._parse()) is h11.NEED_DATA:
-            await self.fill()
+        event = self._parse(sys.maxsize)
+        while event is h11.NEED_DATA:
+            event = self._parse(await self.fill())
         if isinstance(event, h11.Request | h11.Response):
             self._lines_next = b"transfer-encoding" in dict(event.headers)
         else:
             self._lines_next = not isinstance(event, h11.Data) or event.chunk_end
         return event
 
-    def _parse(self) -> object:
+    def _parse(self, new: int) -> object:
         if self._lines_next:
-            waiting = self.parser.trailing_data[0]
-            self._lines_next = not _CHUNK_SIZE.match(waiting)
-            if self._lines_next and _STRAY_CONTROL.match(waiting):
-                raise h11.RemoteProtocolError("a line holds a stray control character")
+            self._check_lines(self.parser.trailing_data[0], new)
         return self.parser.next_event()
+
+    def _check_lines(self, waiting: bytes, new: int) -> None:
+        """All but the last `new` bytes have been here before, so a drip costs linear time too."""
+        first_end, old = waiting.find(b"\n", 2), len(waiting) - new
+        if first_end < 0:  # h11 reads no line before it is whole
+            return
+        if first_end < old:
+            stray = _STRAY_CONTROL.match(waiting, old - 2)  # a line's ending may have been cut
+        elif _CHUNK_SIZE.match(waiting):
+            self._lines_next, stray = False, None
+        else:
+            stray = _SIZE_WITH_BARE_END.match(waiting) or _STRAY_CONTROL.match(waiting)
+        if stray:
+            raise h11.RemoteProtocolError("a line holds a stray control character")
 
     async def send(self, *events: h11.Event) -> None:
         if data := b"".join([self.parser.send(event) or b"" for event in events]):

@@ -131,6 +131,48 @@ async def test_folded_lines_are_no_other_way_to_a_line_of_blanks():
     assert b"<>" in await talk(echo, POST + b"X:" + blanks + b"x\r\n\r\n")
 
 
+class Dripping:
+    """A client whose bytes arrive in these pieces."""
+
+    def __init__(self, pieces):
+        self._pieces, self.heard = iter(pieces), b""
+
+    async def receive(self, most):
+        return next(self._pieces, b"")
+
+    async def send(self, data):
+        self.heard += data
+
+
+def cut(data, step):
+    return [data[at : at + step] for at in range(0, len(data), step)]
+
+
+@pytest.mark.parametrize(
+    ("start", "end"),
+    [(POST + b"X:a\n" * 10_000, b"\r\n"), (CHUNKED + b"0\r\n" + b"X:a\r\n" * 8_000, b"\r\n")],
+    ids=["head", "trailers"],
+)
+async def test_lines_that_drip_in_are_not_checked_again_with_each_piece(start, end):
+    client, before = Dripping(cut(start + end, 4)), time.thread_time()
+    await http.serve(client, echo)
+    assert time.thread_time() - before < 1
+    assert b"<>" in client.heard
+
+
+@pytest.mark.parametrize(
+    "start", [POST + b"X:", CHUNKED + b"1;", CHUNKED + b"1\r\na\r\n0\r\nA:b;\nX:"]
+)
+@pytest.mark.parametrize("end", [b"\0\r\n\r\n", b"\rx\r\n\r\n", b"\n \v\r\n\r\n"])
+async def test_a_line_of_blanks_is_refused_wherever_it_is_cut(start, end):
+    blanks, before = b" " * 40_000, time.thread_time()
+    for step in (1, 2, 3):
+        client = Dripping([*cut(start, step), blanks, *cut(end, step)])
+        await http.serve(client, echo)
+        assert b"<" not in client.heard
+    assert time.thread_time() - before < 0.5
+
+
 line_like = st.lists(st.sampled_from([b"\0", b"\r", b"\n", b"1;", b"X: "]), min_size=1, max_size=4)
 
 
@@ -138,19 +180,10 @@ line_like = st.lists(st.sampled_from([b"\0", b"\r", b"\n", b"1;", b"X: "]), min_
 async def test_data_is_never_taken_for_a_line_however_it_arrives(pieces, step):
     body = b"".join(pieces)
     chunks = b"".join(b"0%X;a=b\r\n%s\r\n" % (len(piece), piece) for piece in pieces)
-    data = CHUNKED + chunks + b"0\r\nX: y\r\n\r\n"
+    data = CHUNKED + chunks + b"0\r\nX: y\r\nZ: a;b\n\r\n"
     data += POST + b"Content-Length: %d\r\n\r\n%s" % (len(body), body)
-    arriving, said = [data[at : at + step] for at in range(0, len(data), step)], []
-
-    class Client:
-        async def receive(self, most):
-            return arriving.pop(0) if arriving else b""
-
-        async def send(self, data):
-            said.append(data)
-
-    await http.serve(Client(), echo)
-    assert b"".join(said).count(b"<%s>" % body) == 2
+    await http.serve(client := Dripping(cut(data, step)), echo)
+    assert client.heard.count(b"<%s>" % body) == 2
 
 
 async def test_the_gateway_records_a_malformed_request(provider):
