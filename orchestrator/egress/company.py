@@ -4,28 +4,44 @@ Loopback is always reached directly. For any other host, HTTPS_PROXY or HTTP_PRO
 ALL_PROXY, unless NO_PROXY covers it. Where no such variable is set, macOS's own settings count.
 """
 
+import urllib.request
+from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Self
 
 from orchestrator.config.hosts import address_of, canonical_host, in_no_proxy
 
 
-def proxy_for(scheme: str, host: str, port: int) -> str | None:
-    """The proxy's URL, or None to connect directly. `host` is ASCII; brackets are optional.
+@dataclass(frozen=True, repr=False)
+class CompanyProxy:
+    """The settings as they were when read: a later change must not take a run past the proxy."""
 
-    The URL has a scheme, but is not checked, and it may hold a password: never show it.
-    """
-    import urllib.request  # slow to import
+    urls: Mapping[str, str] = field(default_factory=dict)
+    """By the variable's prefix, such as "https". They may hold a password: never show them."""
+    from_system: bool = False
+    """Then `url_for` can block, for macOS's list of exceptions can take a lookup."""
 
-    with suppress(ValueError):
-        host = canonical_host(f"[{host.strip('[]')}]" if ":" in host else host)
-    address = address_of(host)
-    if host == "localhost" or (address and address.is_loopback):
-        return None
-    variables = urllib.request.getproxies_environment()
-    proxies = variables or urllib.request.getproxies()
-    url = proxies.get(scheme) or proxies.get("all")
-    if not url or in_no_proxy(variables.get("no", ""), host, port):
-        return None
-    if not variables and urllib.request.proxy_bypass(f"{host}:{port}"):
-        return None
-    return url if "://" in url else f"http://{url}"
+    @classmethod
+    def read(cls) -> Self:
+        variables = urllib.request.getproxies_environment()
+        system = {} if variables else urllib.request.getproxies()
+        return cls(variables or system, from_system=bool(system))
+
+    def url_for(self, scheme: str, host: str, port: int) -> str | None:
+        """None to connect directly. `host` is ASCII; brackets are optional.
+
+        The URL has a scheme, but is not checked.
+        """
+        if not (url := self.urls.get(scheme) or self.urls.get("all")):
+            return None
+        with suppress(ValueError):
+            host = canonical_host(f"[{host.strip('[]')}]" if ":" in host else host)
+        address = address_of(host)
+        if host == "localhost" or (address and address.is_loopback):
+            return None
+        if in_no_proxy(self.urls.get("no", ""), host, port):
+            return None
+        if self.from_system and urllib.request.proxy_bypass(f"{host}:{port}"):
+            return None
+        return url if "://" in url else f"http://{url}"

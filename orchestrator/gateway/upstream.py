@@ -19,7 +19,7 @@ import httpx2
 
 from orchestrator.config.gateway import GatewaySettings, checked_header
 from orchestrator.egress import trust
-from orchestrator.egress.company import proxy_for
+from orchestrator.egress.company import CompanyProxy
 from orchestrator.egress.echo import Mask
 from orchestrator.egress.http import Headers
 from orchestrator.errors import ConfigError
@@ -195,7 +195,7 @@ def _checked(base: str) -> httpx2.URL:
 
 def _company_proxy(url: httpx2.URL) -> httpx2.URL | None:
     port = url.port or (443 if url.scheme == "https" else 80)
-    if not (chosen := proxy_for(url.scheme, url.raw_host.decode(), port)):
+    if not (chosen := CompanyProxy.read().url_for(url.scheme, url.raw_host.decode(), port)):
         return None
     with suppress(httpx2.InvalidURL):
         if (proxy := httpx2.URL(chosen)).scheme in ("http", "https") and proxy.host:

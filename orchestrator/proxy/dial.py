@@ -5,6 +5,7 @@ import ssl
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from ipaddress import ip_address
 from typing import TypeVar
 
@@ -13,7 +14,6 @@ from anyio.abc import ByteStream
 from anyio.streams.tls import TLSStream
 
 from orchestrator.config.hosts import Address, Target, address_of, host_of
-from orchestrator.egress.company import proxy_for
 from orchestrator.egress.http import STREAM_ERRORS
 from orchestrator.egress.trust import client_context
 from orchestrator.guard.network.destinations import Destinations, DialPlan
@@ -33,7 +33,6 @@ STEP_SECONDS = 15  # for one connection attempt or handshake
 MAX_LOOKUPS = 4  # at once for one sandbox: each takes a thread, and the container sets the pace
 
 _LET_IT_RESOLVE = "if that proxy wants names, set network.company_proxy_resolves = true"
-_CHECK_IT = "check the host's HTTPS_PROXY and HTTP_PROXY"
 
 
 async def _aside(look_up: Callable[[], T]) -> T:
@@ -60,7 +59,7 @@ class Dialler:
 
     async def plan(self, origin: Origin) -> tuple[DialPlan, Hop | None]:
         """Find the addresses of an origin that has been allowed, and the proxy on the way there."""
-        hop = await self._hop(origin) if self.setup.behind_proxy else None
+        hop = await self._hop(origin)
         if plan := self.destinations.without_lookup(origin, behind_proxy=bool(hop)):
             return plan, hop
         try:
@@ -107,17 +106,21 @@ class Dialler:
             with anyio.fail_after(STEP_SECONDS):
                 stream = await self.connect(hop.host, hop.port)
         except STREAM_ERRORS:
-            raise NetworkFailure("the host's own proxy does not answer", _CHECK_IT) from None
+            mend = "check the host's HTTPS_PROXY and HTTP_PROXY"
+            raise NetworkFailure("the host's own proxy does not answer", mend) from None
         return HopLink(await self._verified(stream, hop.host) if hop.tls else stream, hop, origin)
 
     async def _hop(self, origin: Origin) -> Hop | None:
-        scheme, target = "https" if origin.tls else "http", origin.target
-        async with self._lookups:  # macOS's list of exceptions can take one
-            url = await _aside(lambda: proxy_for(scheme, target.host, target.port))
-        try:
-            return Hop(url) if url else None
-        except ValueError:
-            raise NetworkFailure("the host's own proxy is no longer usable", _CHECK_IT) from None
+        company, target = self.setup.company, origin.target
+        choose = partial(
+            company.url_for, "https" if origin.tls else "http", target.host, target.port
+        )
+        if company.from_system:
+            async with self._lookups:
+                url = await _aside(choose)
+        else:
+            url = choose()
+        return Hop(url) if url else None
 
     async def _verified(self, stream: ByteStream, host: str) -> ByteStream:
         try:

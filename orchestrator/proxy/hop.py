@@ -4,12 +4,12 @@ Its password goes to that proxy and nowhere else: not into an error, nor the con
 """
 
 import base64
-import urllib.request
 from urllib.parse import unquote, urlsplit
 
 import h11
 from anyio.abc import ByteStream
 
+from orchestrator.egress.company import CompanyProxy
 from orchestrator.egress.http import Headers
 from orchestrator.errors import ConfigError
 from orchestrator.guard.network.request import Origin
@@ -74,9 +74,10 @@ class HopLink(Link):
         return reply
 
 
-def behind_proxy() -> bool:
-    """Whether the host has a proxy at all. Raises ConfigError if it has one that we cannot use."""
-    proxies = urllib.request.getproxies()
+def usable_company_proxy() -> CompanyProxy:
+    """Raises ConfigError if the host has a proxy that we cannot use."""
+    company = CompanyProxy.read()
+    proxies = company.urls
     names = [scheme if scheme in proxies else "all" for scheme in ("http", "https")]
     for name in filter(proxies.get, names):
         try:
@@ -86,4 +87,4 @@ def behind_proxy() -> bool:
                 f"{name.upper()}_PROXY is not an http:// or https:// URL, so the sandbox's "
                 "proxy cannot use it. Correct it or unset it."
             ) from None
-    return any(map(proxies.get, names))
+    return company

@@ -8,10 +8,11 @@ from typing import Self
 
 from orchestrator.config.hosts import HostPattern
 from orchestrator.config.network import Network
+from orchestrator.egress.company import CompanyProxy
 from orchestrator.egress.trust import host_certificates
 from orchestrator.layout import GATEWAY_PORT, HOME, HOSTNAME
 from orchestrator.proxy.authority import Authority
-from orchestrator.proxy.hop import behind_proxy
+from orchestrator.proxy.hop import usable_company_proxy
 from orchestrator.tasks import in_thread
 from orchestrator.wire.guest import Guest
 
@@ -38,11 +39,12 @@ class Setup:
     authority: Authority
     trusted: bytes
     """The host's CA bundle."""
-    behind_proxy: bool
+    company: CompanyProxy
 
     @classmethod
     def create(cls, network: Network, port: int) -> Self:
-        return cls(environment(network, port), Authority(), host_certificates(), behind_proxy())
+        trusted, company = host_certificates(), usable_company_proxy()
+        return cls(environment(network, port), Authority(), trusted, company)
 
 
 async def prepare(guest: Guest, network: Network, port: int) -> Setup:
@@ -54,7 +56,7 @@ async def prepare(guest: Guest, network: Network, port: int) -> Setup:
 
 def prepare_offline() -> Setup:
     """For a proxy that only refuses. The host's own proxy and CAs do not matter to it."""
-    return Setup({}, Authority(), b"", behind_proxy=False)
+    return Setup({}, Authority(), b"", CompanyProxy())
 
 
 def environment(network: Network, port: int) -> dict[str, str]:

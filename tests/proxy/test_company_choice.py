@@ -5,9 +5,13 @@ import urllib.request
 import pytest
 
 from orchestrator.config.hosts import Target
-from orchestrator.egress.company import proxy_for
+from orchestrator.egress.company import CompanyProxy
 
 PROXY = "http://proxy.example.com:3128"
+
+
+def proxy_for(scheme, host, port):
+    return CompanyProxy.read().url_for(scheme, host, port)
 
 
 @pytest.mark.parametrize(

@@ -93,6 +93,22 @@ async def test_no_proxy_and_loopback_go_direct_and_are_still_checked(proxy):
     assert rig.dialled == [(PUBLIC, 443), ("127.0.0.1", 443)]
 
 
+async def test_a_later_change_to_the_variables_takes_no_run_past_it(proxy, monkeypatch):
+    async with proxy(allow=[HOST]) as rig, company(rig):
+        monkeypatch.delenv("HTTPS_PROXY")
+        await rig.https(AT)
+    assert rig.dialled == [("proxy.example.com", 3128)]
+
+
+async def test_the_systems_proxy_is_given_the_checked_address_too(proxy, monkeypatch):
+    monkeypatch.setattr("urllib.request.getproxies_environment", dict)
+    monkeypatch.setattr("urllib.request.getproxies", lambda: {"https": "http://mac.example.com:1"})
+    async with proxy(allow=[HOST]) as rig, company(rig) as heads:
+        assert (await rig.https(AT)).body == b"hello"
+    assert rig.dialled == [("mac.example.com", 1)]
+    assert heads[0].startswith(f"CONNECT {PUBLIC}:443 ")
+
+
 async def test_its_refusal_is_passed_on_and_not_worked_round(proxy):
     async with proxy(allow=[HOST]) as rig, company(rig, status=407):
         answer = await rig.https(AT)
