@@ -14,7 +14,7 @@ from orchestrator.records.schema import runs, sessions
 
 
 @dataclass(frozen=True)
-class Held:
+class SessionCopy:
     """One run's copy of a conversation. A run that resumes one gets a copy of its own."""
 
     session_id: str
@@ -35,7 +35,7 @@ class SessionIndex:
         self._database = open_database(settings)
         self._principal = principal
 
-    def copies(self, session_id: str | None = None) -> list[Held]:
+    def copies(self, session_id: str | None = None) -> list[SessionCopy]:
         """Of one conversation or of all, from the newest run to the oldest. Some may be gone."""
         query = (
             sa.select(sessions.c.session_id, runs.c.id, runs.c.workspace)
@@ -45,7 +45,7 @@ class SessionIndex:
             .where(sa.true() if session_id is None else sessions.c.session_id == session_id)
         )
         folders, rows = runs_folder(), runs_here(self._database, query)
-        return [Held(row.session_id, folders / row.id, row.workspace or "") for row in rows]
+        return [SessionCopy(row.session_id, folders / row.id, row.workspace or "") for row in rows]
 
     def add(self, run_id: str, session_id: str) -> None:
         with writing(self._database) as write:
