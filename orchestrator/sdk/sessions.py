@@ -35,7 +35,7 @@ from orchestrator.errors import ConfigError, OrchestratorError
 from orchestrator.guard.gate.protocol import Json
 from orchestrator.principal import Principal
 from orchestrator.records.audit import has_writer
-from orchestrator.records.sessions import Held, SessionIndex
+from orchestrator.records.sessions import SessionCopy, SessionIndex
 from orchestrator.tasks import in_thread
 
 __all__ = [
@@ -181,7 +181,7 @@ async def import_session_to_store(
 class _Stored:
     """One conversation as a session store, which is the form that the SDK can read and edit."""
 
-    def __init__(self, index: SessionIndex, copy: Held | None, files: Conversation) -> None:
+    def __init__(self, index: SessionIndex, copy: SessionCopy | None, files: Conversation) -> None:
         self.store = cast(SessionStore, self)  # the protocol's other methods are optional
         self.index = index
         self.copy = copy
@@ -213,9 +213,9 @@ def _find(session_id: str, directory: str | None, whose: Whose) -> _Stored:
     return _Stored(index, copy, transcripts.read(copy.folder(), session_id) if copy else {})
 
 
-def _summaries(index: SessionIndex, copies: Iterable[Held]) -> Iterator[SDKSessionInfo]:
+def _summaries(index: SessionIndex, copies: Iterable[SessionCopy]) -> Iterator[SDKSessionInfo]:
     """Of each conversation's newest copy, newest first. A run's transcript is read once."""
-    by_run, seen = defaultdict[Path, list[Held]](list), set[str]()
+    by_run, seen = defaultdict[Path, list[SessionCopy]](list), set[str]()
     for copy in copies:
         if copy.session_id not in seen:
             seen.add(copy.session_id)
@@ -230,7 +230,9 @@ def _summaries(index: SessionIndex, copies: Iterable[Held]) -> Iterator[SDKSessi
             log.warning("The conversations of run %s are left out. %s", folder.name, error)
 
 
-def _summary(index: SessionIndex, copy: Held, ends: transcripts.Ends) -> SDKSessionInfo | None:
+def _summary(
+    index: SessionIndex, copy: SessionCopy, ends: transcripts.Ends
+) -> SDKSessionInfo | None:
     stored = _Stored(index, copy, transcripts.parse(copy.run_folder, [*ends.head, *ends.tail]))
     info = _now(stock.get_session_info_from_store(stored.store, copy.session_id))
     modified = _last_modified(copy.run_folder)
@@ -250,7 +252,9 @@ def _require(session_id: str, directory: str | None, whose: Whose) -> _Stored:
     return found
 
 
-def _within(directory: str | None, copies: list[Held], worktrees: bool = True) -> Iterator[Held]:
+def _within(
+    directory: str | None, copies: list[SessionCopy], worktrees: bool = True
+) -> Iterator[SessionCopy]:
     """As in the SDK, a conversation with no `cwd` belongs to the current folder."""
     if not directory:
         return iter(copies)
