@@ -23,13 +23,12 @@ from orchestrator.config.records import RecordsSettings
 from orchestrator.errors import ConfigError, SandboxError, Status
 from orchestrator.guard.policy.redaction import Redactor
 from orchestrator.principal import Principal
-from orchestrator.records import database, soundness, spending, telemetry
+from orchestrator.records import database, spending, telemetry
 from orchestrator.records.audit import AuditTrail, Event, has_writer
 from orchestrator.records.run import TEXT_ROOM, Run
 from orchestrator.records.schema import runs, sessions
 from orchestrator.records.witness import locked
 from orchestrator.store.claims import sweep
-from orchestrator.store.saves import Save
 from orchestrator.text import one_line
 
 __all__ = ["Run", "RunRecord", "RunStore"]
@@ -80,13 +79,6 @@ class RunRecord:
         raise ConfigError(
             f"The files of run {self.id} are not at {self.folder}. It ran on {self.host}: "
             "look there, or copy its folder and that host's keys/*.pub here."
-        )
-
-    def checked_save(self, hash_patch: soundness.HashPatch, *, unverified: bool = False) -> Save:
-        """The run's last save, checked against its trail, and the trail against this row."""
-        self.require_folder()
-        return soundness.checked_save(
-            self.folder, hash_patch, listed=True, last_hash=self.audit_hash, unverified=unverified
         )
 
 

@@ -1,7 +1,6 @@
 """What a run changed. It is read from the host's disk, so it outlives the sandbox."""
 
 import functools
-import hashlib
 import os
 import shutil
 from collections.abc import Mapping
@@ -17,20 +16,16 @@ from orchestrator.store.saves import Save
 from orchestrator.workspace.delivery.applied import Applied, require_kept
 from orchestrator.workspace.delivery.apply import apply_to_folder
 from orchestrator.workspace.delivery.branch import commit_to_branch
-from orchestrator.workspace.delivery.patch import patch_file
+from orchestrator.workspace.delivery.patch import hash_patch, patch_file
+from orchestrator.workspace.delivery.sealed import checked_save, save_of
 
 if TYPE_CHECKING:
     from orchestrator.records.runs import RunRecord
 
 
-def hash_patch(save: Save) -> str:
-    return Changes(save).sha256
-
-
 def changes_of(run: "RunRecord", *, unverified: bool = False) -> "Changes":
     """As `Changes.load`, with the trail checked against the run store too."""
-    save = run.checked_save(hash_patch, unverified=unverified)
-    return Changes(save, stored=True, unverified=unverified)
+    return Changes(save_of(run, unverified=unverified), stored=True, unverified=unverified)
 
 
 class Changes:
@@ -48,9 +43,7 @@ class Changes:
         Raises SandboxError if the save is lost or, unless `unverified`, if the run's audit trail
         does not verify or sealed other changes.
         """
-        from orchestrator.records.soundness import checked_save
-
-        save = checked_save(Path(run_folder).absolute(), hash_patch, unverified=unverified)
+        save = checked_save(Path(run_folder).absolute(), unverified=unverified)
         return cls(save, stored=True, unverified=unverified)
 
     @functools.cached_property
@@ -77,8 +70,7 @@ class Changes:
     @functools.cached_property
     def sha256(self) -> str:
         """The hash of the bytes of `patch`."""
-        with patch_file(self._chosen(False), self._save.content) as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()
+        return hash_patch(self._chosen(False), self._save.content)
 
     @property
     def artifacts(self) -> dict[str, Path]:

@@ -4,6 +4,7 @@ The store's own writer makes the trees. Git's index refuses the held paths under
 ends by hashing its patch, which `fast-import` would slow by a second process.
 """
 
+import hashlib
 import itertools
 import logging
 import tempfile
@@ -44,6 +45,11 @@ def patch_file(changes: Mapping[str, Change], content: Content) -> Iterator[Buff
                 _write(changes, content, file, _CAUTIOUS_TEXT_LIMIT, _PATIENT_SECONDS)
         file.seek(0)
         yield file
+
+
+def hash_patch(changes: Mapping[str, Change], content: Content) -> str:
+    with patch_file(changes, content) as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def _write(
