@@ -12,12 +12,11 @@ from orchestrator.errors import ConfigError
 from orchestrator.principal import Principal
 from orchestrator.records.audit import Event
 from orchestrator.records.runs import RunRecord, RunStore
-from orchestrator.records.soundness import checked_save
 from orchestrator.store.claims import require_content
 from orchestrator.store.saves import Save
 from orchestrator.tasks import in_thread
-from orchestrator.workspace.changes import hash_patch
 from orchestrator.workspace.delivery.applied import not_applied
+from orchestrator.workspace.delivery.sealed import checked_save, save_of
 
 log = logging.getLogger(__name__)
 
@@ -93,7 +92,7 @@ def _unapplied_run(
     record = earlier_run(config, principal, command, folder)
     if record is None or record.workspace != str(folder or ""):
         return None
-    save = checked_save(record.folder, hash_patch)
+    save = checked_save(record.folder)
     # Once applied, they are in the folder, along with whatever the user has done since.
     missing = set(not_applied(save, folder))
     unapplied = missing - set(save.held) or (missing and missing == set(save.changes))
@@ -107,7 +106,7 @@ def _parent(asked: RunRequest) -> RunRecord:
     asker, owner = asked.principal or record.principal, record.principal
     if (asker.user, asker.tenant) != (owner.user, owner.tenant):
         raise ConfigError(f"Run {record.id} is not {asker.user}'s, so they cannot resume it.")
-    require_content(record.checked_save(hash_patch))
+    require_content(save_of(record))
     if record.parent and Save.read(record.folder) is None:
         log.warning("Run %s saved nothing, so this goes on from run %s.", record.id, record.parent)
         return _parent(replace(asked, resume=record.parent, principal=asker))

@@ -14,12 +14,11 @@ from orchestrator.agent.history import calls, rewind
 from orchestrator.agent.history.transcripts import Conversation
 from orchestrator.errors import Status
 from orchestrator.records.runs import RunRecord
-from orchestrator.records.soundness import checked_save
 from orchestrator.records.wording import call_in_words, count
 from orchestrator.store.saves import Checkpoint, Save
 from orchestrator.text import one_line, some
-from orchestrator.workspace.changes import hash_patch
 from orchestrator.workspace.delivery.applied import not_applied
+from orchestrator.workspace.delivery.sealed import checked_save
 
 log = logging.getLogger(__name__)
 
@@ -64,7 +63,7 @@ def resume(
     Without `files_came`, the sandbox has the user's folder `instead`, or nothing.
     """
     if (save := Save.read(run.folder)) is None:  # it never saved, or else this raises
-        save = replace(checked_save(run.folder, hash_patch), checkpoint=Checkpoint([], exact=True))
+        save = replace(checked_save(run.folder), checkpoint=Checkpoint([], exact=True))
     resumed = Resumed(conversation, cut_off=save.checkpoint is not None)
     if save.checkpoint:
         _rewind(resumed, run, {*save.checkpoint.calls, *foreign}, save.checkpoint.exact)
