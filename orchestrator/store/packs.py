@@ -17,7 +17,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from typing import BinaryIO
 
-from orchestrator.guard.files.tree import Entry, parent
+from orchestrator.guard.files.tree import Entry, encode, parent
 
 _TYPES = {b"commit": 1, b"tree": 2, b"blob": 3}
 _ZLIB_HEADER = b"\x78\x01"
@@ -114,7 +114,7 @@ def add_trees(pack: Pack, files: Mapping[str, Entry]) -> bytes:
     folders: dict[str, list[tuple[bytes, bytes]]] = defaultdict(list, {"": []})
     for path, entry in files.items():
         folder, _, text = path.rpartition("/")
-        name = os.fsencode(text)
+        name = encode(text)
         folders[folder].append((name, b"%o %s\0%s" % (entry.mode, name, bytes.fromhex(entry.oid))))
     for folder in list(folders):
         while (folder := parent(folder)) not in folders:
@@ -122,7 +122,7 @@ def add_trees(pack: Pack, files: Mapping[str, Entry]) -> bytes:
     for folder in sorted(folders, key=len, reverse=True):
         oid, _ = pack.add(b"tree", b"".join(line for _, line in sorted(folders[folder])))
         if folder:
-            name = os.fsencode(folder.rpartition("/")[2])
+            name = encode(folder.rpartition("/")[2])
             folders[parent(folder)].append((name + b"/", b"40000 %s\0%s" % (name, oid)))
     return oid
 

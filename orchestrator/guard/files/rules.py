@@ -55,6 +55,7 @@ class PathRules:
         literal = "".join(f"\\{c}" if c in "\\*?[ " else c for c in state)
         self._exclude = Globs(filter(None, [*settings.exclude, literal]))
         self._include, self._artifacts = Globs(settings.include), Globs(settings.artifacts)
+        self._has_globs = any([state, settings.exclude, settings.include, settings.artifacts])
         self._allowance = _MAX_IGNORE_TOTAL
 
     def admit(self, path: str, is_folder: bool, place: Place, tracked: Container[str]) -> Verdict:
@@ -66,10 +67,9 @@ class PathRules:
             return Verdict("deny", by="staging")
         if too_long(path):
             return Verdict("deny", "its path is too long", "withheld")
-        if not is_folder:
-            secret = self._unless_named(path, withholding.by_name(path))
-            if not secret.allowed:
-                return secret
+        secret = ALLOW if is_folder else withholding.by_name(path)
+        if not (secret.allowed or self._is_named(path)):
+            return secret
         wanted = self.may_hold_wanted(place, path) if is_folder else place.wanted
         return ALLOW if wanted or (not place.excluded and path in tracked) else _IGNORED
 
@@ -78,16 +78,17 @@ class PathRules:
     ) -> Verdict:
         """Not a .git under another name, such as .bare. One that git tracks is a test's fixture."""
         is_git = "HEAD" in is_folder and is_folder.get("objects") and is_folder.get("refs")
-        if not (folder and is_git) or self._include.match(folder, False) or folder in tracked:
+        if not (folder and is_git) or self._is_named(folder) or folder in tracked:
             return ALLOW
         return Verdict("deny", "a git repository's history and settings", "withheld")
 
     def admit_content(self, top: str, path: str, data: bytes) -> Verdict:
-        return self._unless_named(path, withholding.by_content(f"{top}/{path}", data))
+        secret = withholding.by_content(f"{top}/{path}", data)
+        return ALLOW if secret.allowed or self._is_named(path) else secret
 
-    def _unless_named(self, path: str, verdict: Verdict) -> Verdict:
+    def _is_named(self, path: str) -> bool:
         """A secret goes in if `include` matches that very file, and not only a folder above it."""
-        return ALLOW if verdict.allowed or self._include.match(path, False) else verdict
+        return self._include.match(path, False)
 
     def may_hold_wanted(self, place: Place, folder: str) -> bool:
         return place.wanted or (not place.excluded and self._include.reach_into(folder))
@@ -97,8 +98,11 @@ class PathRules:
 
     def place(self, above: Place, path: str, is_folder: bool) -> Place:
         """The standing of one entry of the folder that `above` describes."""
+        ignored = above.ignored or _ignored(above, encode(path), is_folder)
+        if not (ignored or self._has_globs):  # as for nearly every path
+            return above
         flags = (
-            above.ignored or _ignored(above, encode(path), is_folder),
+            ignored,
             above.included or self._include.match(path, is_folder),
             above.excluded or self._exclude.match(path, is_folder),
             above.artifact or self._artifacts.match(path, is_folder),
@@ -115,7 +119,7 @@ class PathRules:
                 f"Too many ignore files apply to {one_line(folder or '.', 80)}. "
                 "Shorten or merge them, or leave the folder out with workspace.exclude."
             )
-        return Place(levels, *place[1:])
+        return place if levels == place.levels else place._replace(levels=levels)
 
     def charge(self, ignore_file: bytes) -> bytes:
         """Count an ignore file towards what one walk may compile."""

@@ -11,7 +11,7 @@ from typing import Self
 
 from orchestrator.config import SandboxConfig
 from orchestrator.errors import LimitError
-from orchestrator.guard.files.tree import Tree, ancestors, folders_above
+from orchestrator.guard.files.tree import Tree, ancestors, decode, encode, folders_above
 from orchestrator.store import disk, shelves
 from orchestrator.store.baseline import Baseline, by_pack
 from orchestrator.store.saves import Save
@@ -128,13 +128,13 @@ def send(
         if folder not in baseline.parents and files.keys().isdisjoint([folder, *ancestors(folder)])
     ]
     folders = folders_above([*files, *(f"{each}/" for each in empty + _GIT_FOLDERS * repository)])
-    talk.say(("folders", sorted(map(os.fsencode, folders))))
+    talk.say(("folders", sorted(map(encode, folders))))
 
     rows = baseline.rows if files is baseline.files else by_pack(files)
     kept = set(baseline.packs) if repository else set()
     for name in sorted(kept | rows.keys()):
         pack, inside = content.locate(name), f".git/objects/pack/pack-{name}".encode()
-        places = [(os.fsencode(row[0]), row[1], row[4]) for row in rows.get(name, [])]
+        places = [(encode(row[0]), row[1], row[4]) for row in rows.get(name, [])]
         talk.say(("pack", pack.stat().st_size, inside + b".pack" if name in kept else None, places))
         with pack.open("rb") as file:
             while chunk := file.read(_CHUNK):
@@ -147,13 +147,13 @@ def send(
         talk.take(1)
         return {}
     for name, text in _git_files(baseline).items():
-        talk.say(("file", f".git/{name}".encode(), os.fsencode(text)))
+        talk.say(("file", f".git/{name}".encode(), encode(text)))
     tracked = sorted(
-        (os.fsencode(path), entry.mode, bytes.fromhex(entry.oid), files.get(path) is entry)
+        (encode(path), entry.mode, bytes.fromhex(entry.oid), files.get(path) is entry)
         for path, entry in baseline.files.items()
     )
     talk.say(("index", tracked))
-    signatures = {os.fsdecode(row[0]): talk.take(SIGNATURE) for row in tracked}
+    signatures = {decode(row[0]): talk.take(SIGNATURE) for row in tracked}
     talk.take(1)
     return signatures
 

@@ -5,6 +5,7 @@ real tree whatever the sandbox says: a file is kept only if it was seen in a fol
 """
 
 import itertools
+import time
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
@@ -23,6 +24,7 @@ from orchestrator.workspace.outbound.scanner import Asked, Scanner
 
 # Of the sandbox's own repository only the hooks come back, so that screening can report them.
 _HOOKS, _REFS, _STASH = ".git/hooks", ".git/refs", ".git/refs/stash"
+_CHECK_SECONDS = 0.01  # asking whether a look is cancelled costs as much as judging a path
 
 
 @dataclass
@@ -45,6 +47,7 @@ class Capture:
         self._now: dict[str, Folder] = {}
         self._stale: dict[str, tuple[int, bool, bool]] = {}  # files to read: size, then roles
         self._known_names: dict[str, set[str]] | None = None
+        self._check_at = 0.0
 
     def whole(self) -> Picture:
         """Look at everything. Unless that is a thorough look, which is the last, watch it too."""
@@ -76,7 +79,7 @@ class Capture:
             names |= dict.fromkeys(afresh)
             listings = self.scanner.list({f: self._ask(f, each) for f, each in names.items()})
             ignore_files = self._ignore_files({folder: listings[folder] for folder in afresh})
-            afresh = set()
+            afresh, below = set(), dict[str, Place]()
             for folder, above in level.items():
                 old = self._now[folder] = self._old(folder)
                 if listing := listings.get(folder):
@@ -92,7 +95,8 @@ class Capture:
                     afresh |= self._update(folder, now, listing, names[folder] or ())
                 elif folder in listings:  # a folder that cannot be read has not been deleted
                     self._now[folder] = replace(old, unread={folder or ".": "it cannot be read"})
-            level = {path: place for f in level for path, place in self._now[f].subfolders.items()}
+                below |= self._now[folder].subfolders
+            level = below
         return self._fetch()
 
     def _old(self, folder: str) -> Folder:
@@ -182,7 +186,9 @@ class Capture:
         return went_in or place.wanted, place.artifact
 
     def _place(self, above: Place, path: str, is_folder: bool) -> Place:
-        anyio.from_thread.check_cancelled()  # the sandbox can write slow patterns
+        if (now := time.monotonic()) > self._check_at:  # the sandbox can write slow patterns
+            self._check_at = now + _CHECK_SECONDS
+            anyio.from_thread.check_cancelled()
         return self._rules.place(above, path, is_folder)
 
     def _fetch(self) -> Picture:
@@ -214,8 +220,10 @@ class Capture:
     def _sizes(self) -> dict[str, int]:
         """Of the files that count towards the limits so far."""
         busy = set(map(parent, self._stale))  # these folders are not finished: cache nothing there
-        folders = (replace(each) if path in busy else each for path, each in self._now.items())
-        return {path: known.entry.size for each in folders for path, known in each.brought.items()}
+        brought: dict[str, Known] = {}
+        for path, folder in self._now.items():
+            brought |= (replace(folder) if path in busy else folder).brought
+        return {path: known.entry.size for path, known in brought.items()}
 
     def _read(self, paths: Iterable[str]) -> None:
         if not (folders := {path: self._now[parent(path)] for path in sorted(paths)}):
