@@ -33,7 +33,7 @@ from orchestrator.proxy.link import Link, NetworkFailure
 from orchestrator.proxy.network_log import Blocked, NetworkLog, RequestSoFar
 from orchestrator.proxy.setup import Setup
 from orchestrator.proxy.tunnel import opening, splice, terminate
-from orchestrator.records.runs import Run
+from orchestrator.records.run import Run
 from orchestrator.tasks import Signal, shielded
 from orchestrator.wire.guest import Guest
 
