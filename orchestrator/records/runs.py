@@ -31,8 +31,6 @@ from orchestrator.records.witness import locked
 from orchestrator.store.claims import sweep
 from orchestrator.text import one_line
 
-__all__ = ["Run", "RunRecord", "RunStore"]
-
 _MODEL_KEYS = ("ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN")
 _RUN_IDS = sa.select(runs.c.id)
 _RUNNING = runs.c.status == Status.RUNNING.value
