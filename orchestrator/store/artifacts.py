@@ -9,7 +9,8 @@ from pathlib import Path
 
 from orchestrator.errors import SandboxError
 from orchestrator.guard.files import screening
-from orchestrator.guard.files.tree import LINK, Tree, ancestors, compare
+from orchestrator.guard.files.tree import LINK, Tree, ancestors
+from orchestrator.store.saves import compare
 from orchestrator.store.shelves import Content
 from orchestrator.text import one_line
 

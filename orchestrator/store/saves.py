@@ -4,11 +4,12 @@ A save is one small file that is replaced whole, and only once the packs that it
 disk. So whenever a process dies, the last save is complete.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
-from orchestrator.guard.files.tree import Change, Entry, changes_from
+from orchestrator.guard.files.tree import Change, Entry, Tree, same
 from orchestrator.store import shelves, versioned
 
 VERSION = 2  # the first had no `left_out` and no `checkpoint`
@@ -16,6 +17,17 @@ VERSION = 2  # the first had no `left_out` and no `checkpoint`
 
 def packs_of(run_folder: Path) -> Path:
     return run_folder / "workspace" / "packs"
+
+
+def compare(old: Tree, new: Tree) -> dict[str, Change]:
+    paths = [path for path, entry in new.items() if old.get(path) is not entry]
+    pairs = {path: Change(old.get(path), new.get(path)) for path in [*paths, *old.keys() - new]}
+    return {path: pairs[path] for path in sorted(pairs) if not same(*pairs[path])}
+
+
+def changes_from(rows: Mapping[str, Any]) -> dict[str, Change]:
+    """Changes as JSON gives them back."""
+    return {path: Change(*(row and Entry(*row) for row in pair)) for path, pair in rows.items()}
 
 
 class Checkpoint(NamedTuple):

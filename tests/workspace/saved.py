@@ -5,9 +5,9 @@ import secrets
 import threading
 
 from orchestrator.config.paths import runs_folder
-from orchestrator.guard.files.tree import EXECUTABLE, FILE, LINK, Entry, ancestors, compare
+from orchestrator.guard.files.tree import EXECUTABLE, FILE, LINK, Entry, ancestors
 from orchestrator.store.packs import Pack
-from orchestrator.store.saves import Save, packs_of
+from orchestrator.store.saves import Save, compare, packs_of
 from orchestrator.workspace.changes import Changes
 from orchestrator.workspace.delivery.held import held_back
 from orchestrator.workspace.inbound.source import Source

@@ -3,6 +3,9 @@
 import re
 import unicodedata
 
+STAGING_PREFIX = ".orchestrator-apply-"
+"""Of the folder where an apply sets the user's files aside. It never goes in, and is held."""
+
 # HFS+ leaves these out when it compares names.
 _INVISIBLE = re.compile("[\u200c-\u200f\u202a-\u202e\u206a-\u206f\ufeff]")
 # NTFS drops a stream's name, and then dots and spaces, from the end of a name.

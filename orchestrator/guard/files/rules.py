@@ -63,7 +63,7 @@ class PathRules:
         name = path.rpartition("/")[2]
         if names.is_git(name):
             return Verdict("deny", "git takes its name for .git", "withheld")
-        if is_folder and name.startswith(".orchestrator-apply-"):
+        if is_folder and name.startswith(names.STAGING_PREFIX):
             return Verdict("deny", by="staging")
         if too_long(path):
             return Verdict("deny", "its path is too long", "withheld")

@@ -56,7 +56,9 @@ _RUNS_ON_THE_HOST = {
         r"|\.?(azure|bitbucket)-pipelines\.ya?ml|\.?appveyor\.yml|\.cirrus\.yml|cloudbuild\.ya?ml"
         r"|buildspec\.ya?ml|\.teamcity|\.tekton"
     ),
-    "it would pass for your own files, set aside by an apply": r"\.orchestrator-apply-[^/]*",
+    "it would pass for your own files, set aside by an apply": (
+        f"{re.escape(names.STAGING_PREFIX)}[^/]*"
+    ),
     # Windows gives ".claude" a second name like "CLAUDE~1".
     "Windows may take it for another file's short name": r"[^/.~]{1,6}~[1-9](\.[^/.]{1,3})?",
 }

@@ -5,7 +5,7 @@ A path is relative and joined by slashes, and none of its names is empty, "." or
 
 import sys
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 FILE, EXECUTABLE, LINK = 0o100644, 0o100755, 0o120000
 
@@ -39,17 +39,6 @@ Tree = Mapping[str, Entry]
 def same(one: Entry | None, other: Entry | None) -> bool:
     """Whether two versions are equal, wherever each is stored."""
     return (one and (one.mode, one.oid)) == (other and (other.mode, other.oid))
-
-
-def compare(old: Tree, new: Tree) -> dict[str, Change]:
-    paths = [path for path, entry in new.items() if old.get(path) is not entry]
-    pairs = {path: Change(old.get(path), new.get(path)) for path in [*paths, *old.keys() - new]}
-    return {path: pairs[path] for path in sorted(pairs) if not same(*pairs[path])}
-
-
-def changes_from(rows: Mapping[str, Any]) -> dict[str, Change]:
-    """Changes as JSON gives them back."""
-    return {path: Change(*(row and Entry(*row) for row in pair)) for path, pair in rows.items()}
 
 
 def mode_of(permissions: int) -> int:

@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Self
 
 from orchestrator.errors import SandboxError
-from orchestrator.guard.files.tree import Change, changes_from, same
+from orchestrator.guard.files.tree import Change, same
 from orchestrator.store import disk, versioned
-from orchestrator.store.saves import Save
+from orchestrator.store.saves import Save, changes_from
 
 _FILE, _MARK = "workspace/applied.json", "workspace/applied.1"
 

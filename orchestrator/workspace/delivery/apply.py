@@ -19,7 +19,7 @@ from orchestrator.text import one_line, some
 from orchestrator.workspace.delivery import recovery, transaction
 from orchestrator.workspace.delivery.applied import Applied
 from orchestrator.workspace.delivery.held import held_back
-from orchestrator.workspace.delivery.journal import STAGING_PREFIX, ApplyJournal, Phase
+from orchestrator.workspace.delivery.journal import ApplyJournal, Phase
 from orchestrator.workspace.delivery.transaction import FOLDER, Move
 from orchestrator.workspace.delivery.versions import FileVersion, MergeConflict, describe, merge
 from orchestrator.workspace.nofollow import Root, open_folder
@@ -68,7 +68,8 @@ def _undone(save: Save, earlier: dict[str, Change], include_held: bool) -> dict[
 
 
 def _require_no_conflict(root: Root, conflicts: dict[str, str]) -> None:
-    left = [recovery.left_behind(n) for n in root.names("") if n.startswith(STAGING_PREFIX)]
+    staged = (name for name in root.names("") if name.startswith(names.STAGING_PREFIX))
+    left = [recovery.left_behind(name) for name in staged]
     if conflicts:
         mend = "Set your own edits aside, or use `apply --branch NAME` and merge with git."
         # What looks like the user's deletion may be that of the apply that left a folder.

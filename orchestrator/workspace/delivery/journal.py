@@ -18,13 +18,14 @@ from typing import NamedTuple, Self
 
 from orchestrator.config.paths import home
 from orchestrator.errors import SandboxError
-from orchestrator.guard.files.tree import Change, changes_from
+from orchestrator.guard.files.names import STAGING_PREFIX
+from orchestrator.guard.files.tree import Change
 from orchestrator.store import disk
+from orchestrator.store.saves import changes_from
 
 log = logging.getLogger(__name__)
 
 VERSION = 1
-STAGING_PREFIX = ".orchestrator-apply-"
 
 
 class Phase(StrEnum):

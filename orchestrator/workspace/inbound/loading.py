@@ -44,19 +44,17 @@ _GIT_FILES = {
 
 
 class Workspace:
+    """The files that one sandbox was loaded with."""
+
     def __init__(
         self, guest: Guest, source: Source, config: SandboxConfig, at_start: Callable[[], Picture]
     ) -> None:
         baseline = source.baseline
-        self.folder, self.withheld, self.ignored = (
-            source.folder,
-            baseline.withheld,
-            baseline.ignored,
-        )
-        self.file_count = len(baseline.files)
+        self.withheld, self.file_count = baseline.withheld, len(baseline.files)
         self.resumes = [run.name for run in source.earlier.lineage] if source.earlier else []
         """The runs whose files it started from."""
-        self._baseline, self._name, self._claim = baseline, source.name, source.claim
+        self._folder, self._baseline = source.folder, baseline
+        self._name, self._claim = source.name, source.claim
         self._keeper = partial(Keeper, guest, baseline, config.workspace, at_start)
 
     @classmethod
@@ -83,7 +81,7 @@ class Workspace:
     def keeper(self, run_folder: Path) -> Keeper:
         """What saves this workspace in a run's folder. Ask for one only."""
         inner = [folder for folder in self._baseline.scopes if folder]
-        save = Save(run_folder, self.folder, self._name, self._baseline.head, inner, self.resumes)
+        save = Save(run_folder, self._folder, self._name, self._baseline.head, inner, self.resumes)
         claim, self._claim = self._claim, None
         return self._keeper(save, claim)
 
