@@ -3,13 +3,16 @@ BIN := .venv/bin
 # Nothing here may see the developer's own model key.
 CLEAN := env $(addprefix -u ,$(filter ANTHROPIC_% CLAUDE%,$(.VARIABLES)))
 
-.PHONY: demo test test-package test-kubernetes lint bench soak fuzz seccomp docs install engine test-engine
+.PHONY: demo test test-fast test-package test-kubernetes lint bench soak fuzz seccomp docs install engine test-engine
 
 demo: engine
 	@$(CLEAN) $(BIN)/python examples/demo/demo.py
 
 test: test-engine
 	@$(CLEAN) $(BIN)/pytest -q -n 3 --dist worksteal
+
+test-fast: .venv/installed
+	@$(CLEAN) -u PYTHONDONTWRITEBYTECODE $(BIN)/pytest -q -n auto --dist worksteal -m "not engine"
 
 test-package: engine
 	@$(CLEAN) scripts/check-package

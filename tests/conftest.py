@@ -32,6 +32,12 @@ def state_folder(tmp_path_factory, monkeypatch):
 
 
 @pytest.fixture(autouse=True)
+def no_engine_unless_marked(request, monkeypatch):
+    if not request.node.get_closest_marker("engine"):
+        monkeypatch.setenv("DOCKER_HOST", "unix:///nonexistent/mark-this-test-engine.sock")
+
+
+@pytest.fixture(autouse=True)
 def library_log():
     """A command that is run in this process sets up the log as its own."""
     yield

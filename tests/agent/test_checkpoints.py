@@ -24,6 +24,8 @@ from tests.support.agents import ask, bash, bypassing, decision, hook, result_of
 from tests.support.kills import kill
 from tests.workspace.trees import checkout, git
 
+pytestmark = pytest.mark.engine
+
 BUSY = "touch /tmp/busy; sleep 100"
 
 

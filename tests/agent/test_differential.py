@@ -15,6 +15,8 @@ import orchestrator.sdk
 from orchestrator.testing import ScriptedModel
 from tests.agent.scenarios import SCENARIOS
 
+pytestmark = pytest.mark.engine
+
 TIMES = re.compile(r".*(_ms|Ms|_at|[Dd]uration.*|timestamp|_time|_seconds)")
 IDS = re.compile(
     r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}|(msg|toolu)_[0-9a-f]{32}"

@@ -53,6 +53,7 @@ def test_ours_take_the_stock_arguments_in_the_stock_order(name):
     assert ours[: len(stock)] == stock
 
 
+@pytest.mark.engine
 async def test_each_connection_of_a_client_is_a_run_with_the_options_as_they_are_then(
     script, tmp_path
 ):
@@ -79,6 +80,7 @@ async def test_a_transport_that_is_no_sandbox_is_refused(script):
         ClaudeSDKClient(None, spawn_claude_code_process(), principal=Principal(user="ann"))
 
 
+@pytest.mark.engine
 async def test_a_dropped_client_is_let_go_of_at_its_time_limit(script):
     script("Done")
     await ClaudeSDKClient(config=SandboxConfig(limits={"timeout": 3})).connect()
@@ -89,6 +91,7 @@ async def test_a_dropped_client_is_let_go_of_at_its_time_limit(script):
     assert (store.find("last").status, bool(store.find("last").audit_hash)) == ("timed_out", True)
 
 
+@pytest.mark.engine
 def test_every_way_in_works_under_trio_with_callbacks_on_the_programs_own_thread(script, tmp_path):
     script(ToolUse(LOOKUP, {"id": "1"}), "Done")
     calls, threads = [], {}
@@ -132,6 +135,7 @@ def warnings(caplog, monkeypatch):
     return lambda: [r.getMessage() for r in caplog.records if r.levelno == logging.WARNING]
 
 
+@pytest.mark.engine
 async def test_with_no_cwd_it_says_once_why_there_are_no_files_and_where_new_ones_went(
     script, warnings, cli, tmp_path
 ):
@@ -146,6 +150,7 @@ async def test_with_no_cwd_it_says_once_why_there_are_no_files_and_where_new_one
     assert (tmp_path / "made").read_text() == "work\n"
 
 
+@pytest.mark.engine
 async def test_with_a_cwd_it_says_that_the_changes_are_in_a_copy(script, warnings, tmp_path):
     script(bash("echo work > made"), "Done")
     await result_of(sdk.query(prompt="Go", options=bypassing(cwd=tmp_path)))
@@ -153,6 +158,7 @@ async def test_with_a_cwd_it_says_that_the_changes_are_in_a_copy(script, warning
     assert "changed made in its sandbox" in copy and "--to" not in copy
 
 
+@pytest.mark.engine
 async def test_it_says_that_a_repositorys_settings_are_off_unless_the_program_chose(
     script, warnings, tmp_path
 ):
@@ -165,6 +171,7 @@ async def test_it_says_that_a_repositorys_settings_are_off_unless_the_program_ch
     assert ".mcp.json will not be loaded" in warnings()[0]
 
 
+@pytest.mark.engine
 async def test_nothing_is_said_of_files_to_those_who_use_none_or_have_a_sandbox(script, warnings):
     script(branches={"Chat": [ToolUse(LOOKUP, {"id": "1"}), "Done"], "Go": [bash(">a"), "Done"]})
     await result_of(sdk.query(prompt="Chat", options=bypassing(mcp_servers=billing([]))))

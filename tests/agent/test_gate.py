@@ -18,6 +18,8 @@ from orchestrator import LimitError, OrchestratorError, SandboxConfig, query
 from orchestrator.testing import Reply, ToolUse
 from tests.support.agents import LOOKUP, bash, billing, bypassing, decision, hook, result_of
 
+pytestmark = pytest.mark.engine
+
 MIB = 2**20
 
 

@@ -11,6 +11,8 @@ from orchestrator.records.runs import RunStore
 from tests.proof.leaks import left_since, on_engine
 from tests.support.agents import bash
 
+pytestmark = pytest.mark.engine
+
 WRITE = bash("echo work > made")
 
 

@@ -147,6 +147,7 @@ def test_a_prompt_that_looks_like_a_flag_stays_a_prompt():
     assert translated.permissions.mode == "default"
 
 
+@pytest.mark.engine
 async def test_a_key_in_the_options_goes_to_the_gateway_and_not_inside():
     with ScriptedModel([bash("env"), "Done"]) as model:
         await result_of(query(prompt="Go", options=bypassing(env=model.environment)))
@@ -156,6 +157,7 @@ async def test_a_key_in_the_options_goes_to_the_gateway_and_not_inside():
     assert key not in model.requests[-1].tool_results[0]
 
 
+@pytest.mark.engine
 async def test_added_folders_are_copied_in_without_their_secrets(script, tmp_path):
     (tmp_path / "notes.txt").write_text("shared notes")
     (tmp_path / ".env").write_text("PASSWORD=hunter2")
@@ -164,6 +166,7 @@ async def test_added_folders_are_copied_in_without_their_secrets(script, tmp_pat
     assert model.requests[-1].tool_results == ["shared notes"]
 
 
+@pytest.mark.engine
 async def test_stderr_reaches_the_callback(script):
     script("Done")
     lines = []
@@ -173,6 +176,7 @@ async def test_stderr_reaches_the_callback(script):
     assert any("no-such-flag" in line for line in lines)
 
 
+@pytest.mark.engine
 @pytest.mark.parametrize(
     ("options", "config", "trusted"),
     [

@@ -105,6 +105,7 @@ def test_a_listing_parses_only_the_ends_of_a_long_conversation(state_folder, mon
     assert sum(map(len, parsed)) < 300_000 < 10**7 < info.file_size
 
 
+@pytest.mark.engine
 async def test_deleting_reaches_the_files_that_went_along_with_another_resume(script, state_folder):
     script(branches={"Long": [bash("seq 90000"), "Done"], "Short": ["One", "Two"]})
     async with Sandbox() as box:
@@ -115,6 +116,7 @@ async def test_deleting_reaches_the_files_that_went_along_with_another_resume(sc
     assert not list(state_folder.glob(f"runs/*/side-files.1/*{long}*"))
 
 
+@pytest.mark.engine
 async def test_a_fork_resumes_with_the_files_and_deleting_leaves_no_copy(
     script, tmp_path, state_folder, monkeypatch
 ):
@@ -138,6 +140,7 @@ async def test_a_fork_resumes_with_the_files_and_deleting_leaves_no_copy(
     assert not home.exists()  # so the host's own Claude Code has nothing to resume
 
 
+@pytest.mark.engine
 async def test_a_conversation_in_use_can_be_read_and_renamed_but_not_deleted(script):
     script("Done")
     async with Sandbox() as box:

@@ -19,6 +19,7 @@ async def turn(prompt, workspace, principal=None, **options):
     return await result_of(query(prompt=prompt, options=options, principal=principal))
 
 
+@pytest.mark.engine
 async def test_resume_brings_back_the_conversation_and_unapplied_files(script, tmp_path):
     model = script(*STEPS)
     first = await turn("Make it", tmp_path)
@@ -29,6 +30,7 @@ async def test_resume_brings_back_the_conversation_and_unapplied_files(script, t
     assert RunStore(SandboxConfig().records).find("last").prompt == "Show it"
 
 
+@pytest.mark.engine
 async def test_after_apply_a_resumed_conversation_sees_the_folder_as_it_is(script, cli, tmp_path):
     model = script(*STEPS)
     await turn("Make it", tmp_path)
@@ -38,12 +40,14 @@ async def test_after_apply_a_resumed_conversation_sees_the_folder_as_it_is(scrip
     assert model.requests[-1].tool_results[-1] == "edited since"
 
 
+@pytest.mark.engine
 async def test_continue_starts_afresh_in_another_folder(script, tmp_path):
     script("One", "Two")
     await turn("Hello", tmp_path)
     assert (await turn("Hello", None, continue_conversation=True)).result == "One"
 
 
+@pytest.mark.engine
 async def test_a_fork_can_itself_be_resumed_and_leaves_the_original_alone(script):
     script("One", "Two", "Three")
     first = await turn("A", None)
@@ -53,6 +57,7 @@ async def test_a_fork_can_itself_be_resumed_and_leaves_the_original_alone(script
     assert (await turn("D", None, resume=first.session_id)).result == "Two"
 
 
+@pytest.mark.engine
 async def test_a_session_store_carries_a_conversation_to_another_host(
     script, monkeypatch, tmp_path
 ):
@@ -68,6 +73,7 @@ async def test_a_session_store_carries_a_conversation_to_another_host(
         assert (await turn("B", None, session_store=store, **how)).result == expected
 
 
+@pytest.mark.engine
 async def test_an_unknown_or_someone_elses_session_is_an_error(script):
     model = script("One", "Two")
     first = await turn("A", None, Principal(user="ann"))
@@ -77,6 +83,7 @@ async def test_an_unknown_or_someone_elses_session_is_an_error(script):
     assert len(model.requests) == 1
 
 
+@pytest.mark.engine
 async def test_a_second_client_in_one_sandbox_can_continue(script):
     script("One", "Two")
     async with Sandbox() as box:
@@ -84,6 +91,7 @@ async def test_a_second_client_in_one_sandbox_can_continue(script):
         assert (await ask(box, options=bypassing(continue_conversation=True))).result == "Two"
 
 
+@pytest.mark.engine
 async def test_work_is_saved_at_the_time_limit(script):
     script(bash("echo kept > made; sleep 600"), "Never")
     with pytest.raises(LimitError, match=r"limits\.timeout"):

@@ -10,6 +10,7 @@ from orchestrator.testing import ToolUse
 from tests.support.agents import ask, bash, bypassing, result_of
 
 
+@pytest.mark.engine
 @pytest.mark.parametrize("applied", [False, True], ids=["unapplied", "applied"])
 async def test_rewind_files_works_two_resumes_later(script, cli, tmp_path, applied):
     (tmp_path / "tool").write_text("old\n")
@@ -39,6 +40,7 @@ async def test_rewind_files_works_two_resumes_later(script, cli, tmp_path, appli
     assert model.requests[-1].tool_results[-1] == "tool 755\nold"
 
 
+@pytest.mark.engine
 async def test_damaged_ones_stay_out_and_are_named(script, state_folder, caplog):
     plans = "mkdir -p ~/.claude/plans; cd ~/.claude/plans"
     write = f"{plans}; for name in cut empty gone whole; do echo $name > $name; done"
@@ -55,6 +57,7 @@ async def test_damaged_ones_stay_out_and_are_named(script, state_folder, caplog)
     assert re.search("Damaged .*plans/cut.*plans/empty.*plans/gone", caplog.text)
 
 
+@pytest.mark.engine
 async def test_long_output_and_notes_come_back_but_no_setting_does(script, runtime):
     def look(request):
         [saved] = re.findall(r"saved to: (\S+)", request.tool_results[0])
@@ -72,6 +75,7 @@ async def test_long_output_and_notes_come_back_but_no_setting_does(script, runti
     assert "planted" not in model.requests[-1].tool_results[-1]
 
 
+@pytest.mark.engine
 async def test_too_much_of_it_is_left_with_a_warning_and_the_work_is_saved(
     script, caplog, state_folder
 ):

@@ -18,6 +18,7 @@ def repository(tmp_path):
     return tmp_path / "shop"
 
 
+@pytest.mark.engine
 def test_a_run_in_a_repository_with_no_workspace_is_told_first(script, cli, repository):
     script(bash("touch made"), "Done")
     done = cli("run", "Go", cwd=repository / "tests/app")
@@ -26,6 +27,7 @@ def test_a_run_in_a_repository_with_no_workspace_is_told_first(script, cli, repo
     assert done.stderr.endswith(" --to DIR\n")
 
 
+@pytest.mark.engine
 def test_so_are_exec_and_batch(script, cli, repository):
     script("Done")
     (repository / "tasks.jsonl").write_text('{"id": "a", "prompt": "Go"}')
@@ -35,11 +37,13 @@ def test_so_are_exec_and_batch(script, cli, repository):
     assert cli("exec", "--workspace", "tests", "ls", cwd=repository).stderr == ""
 
 
+@pytest.mark.engine
 def test_exec_says_where_its_changes_are(cli, tmp_path):
     done = cli("exec", "--workspace", tmp_path, "touch", "made")
     assert "Changed in the sandbox (1): made\nNext: orchestrator diff " in done.stderr
 
 
+@pytest.mark.engine
 def test_include_adds_to_the_setting(cli, tmp_path):
     for name in ("a", "b", "c", "d"):
         (tmp_path / name).mkdir()
@@ -59,6 +63,7 @@ def test_each_command_that_starts_a_sandbox_checks_include(line):
     assert "'../.env' names nothing in the workspace" in done.stderr
 
 
+@pytest.mark.engine
 async def test_each_row_of_runs_says_what_it_was_for_and_where(script, cli, tmp_path, monkeypatch):
     script("One", "Two", "Three")
     monkeypatch.setenv("HOME", str(tmp_path))

@@ -18,6 +18,7 @@ from tests.support.agents import bash
 COMMAND = [sys.executable, "-m", "orchestrator"]
 
 
+@pytest.mark.engine
 def test_a_task_from_set_up_to_apply(script, cli, tmp_path):
     model = script(bash("cat seed > out.txt; mkdir dist; echo w > dist/a.whl"), "All done")
     (workspace := tmp_path / "mon projet é").mkdir()
@@ -36,6 +37,7 @@ def test_a_task_from_set_up_to_apply(script, cli, tmp_path):
     assert (workspace / "out.txt").read_text() == "grown\n"
 
 
+@pytest.mark.engine
 @pytest.mark.parametrize(
     ("step", "flags", "code", "status"),
     [
@@ -54,6 +56,7 @@ def test_json_gives_one_object_however_the_run_ends(script, cli, step, flags, co
     assert json.loads(command("show", outcome["run_id"], "--json").stdout)["status"] == status
 
 
+@pytest.mark.engine
 @pytest.mark.parametrize(
     ("variables", "flags", "code", "mend"),
     [
@@ -74,6 +77,7 @@ def test_what_is_missing_gets_one_line_with_the_mend(script, variables, flags, c
     assert mend in line
 
 
+@pytest.mark.engine
 def test_ctrl_c_keeps_the_work(script):
     model = script(bash("echo kept > made"), Reply(["Never"], delay=170))
     line = [*COMMAND, "run", "Go", "--json"]
@@ -86,6 +90,7 @@ def test_ctrl_c_keeps_the_work(script):
     assert "+kept" in command("diff", "last").stdout
 
 
+@pytest.mark.engine
 @pytest.mark.parametrize(("answer", "changed"), [(b"y\n", ["made"]), (b"\n", [])])
 def test_a_terminal_is_asked_about_the_exact_call(script, tmp_path, answer, changed):
     script(bash("touch made # \u202ehidden"), "Done")
@@ -105,6 +110,7 @@ def test_a_terminal_is_asked_about_the_exact_call(script, tmp_path, answer, chan
     assert b"Warning" not in shown
 
 
+@pytest.mark.engine
 def test_exec_is_a_filter_with_the_commands_exit_code(cli):
     data = bytes(range(256)) * 4096
     done = cli("exec", "--", "sh", "-c", "cat; echo oops >&2; exit 42", input=data)

@@ -39,6 +39,7 @@ def through_a_full_pipe(arguments, stream="stdout"):
     return process.returncode, data
 
 
+@pytest.mark.engine
 def test_piped_input_is_attached_to_a_run_and_a_resume(script, cli, tmp_path):
     model = script("Done", "Done again")
     (notes := tmp_path / "notes é.txt").write_text("from a file")
@@ -75,6 +76,7 @@ def test_an_attachment_that_is_not_all_utf8_is_not_changed_in_silence(tmp_path, 
         assert ("is not all UTF-8" in capsys.readouterr().err) == warned
 
 
+@pytest.mark.engine
 def test_a_while_read_loop_keeps_its_lines_and_hears_of_them(script):
     model = script("Done")
     done = shell(f'printf "one\\ntwo\\n" | while read task; do {LINE} run "Do $task"; done')
@@ -84,6 +86,7 @@ def test_a_while_read_loop_keeps_its_lines_and_hears_of_them(script):
     assert "--attach -" in done.stderr
 
 
+@pytest.mark.engine
 @pytest.mark.parametrize("late", [b"", b"a slow build's log"])
 def test_an_idle_pipe_does_not_hang_a_run(script, late):
     ours, theirs = os.pipe()[::-1]
@@ -93,18 +96,21 @@ def test_an_idle_pipe_does_not_hang_a_run(script, late):
     assert (done.stdout, UNREAD in done.stderr) == ("Done\n", bool(late))
 
 
+@pytest.mark.engine
 @pytest.mark.parametrize(("stream", "to"), [("stdout", 1), ("stderr", 2)])
 def test_exec_waits_for_a_non_blocking_reader(stream, to, tmp_path):
     line = ["exec", "--workspace", tmp_path, "sh", "-c", f"head -c 8M /dev/zero >&{to}"]
     assert through_a_full_pipe(line, stream) == (0, bytes(8 * 2**20))
 
 
+@pytest.mark.engine
 def test_so_do_the_other_commands(cli):
     code, data = through_a_full_pipe(["exec", "--json", "sh", "-c", "seq 99999 | tee numbers"])
     assert (code, len(json.loads(data)["stdout"].split())) == (0, 99999)
     assert through_a_full_pipe(["diff", "last"]) == (0, cli("diff", "last", input=b"").stdout)
 
 
+@pytest.mark.engine
 def test_an_empty_non_blocking_stdin_is_not_a_closed_one():
     theirs, ours = os.pipe()
     os.set_blocking(theirs, False)
@@ -116,6 +122,7 @@ def test_an_empty_non_blocking_stdin_is_not_a_closed_one():
         assert process.stdout.read() == b"late"
 
 
+@pytest.mark.engine
 def test_a_reader_that_leaves_or_a_full_disk_gets_no_traceback(cli):
     run = json.loads(cli("exec", "--json", "sh", "-c", "seq 99999 > numbers").stdout)["run_id"]
     done = shell(f"set -o pipefail; {LINE} diff {run} | head -c 4")
@@ -127,6 +134,7 @@ def test_a_reader_that_leaves_or_a_full_disk_gets_no_traceback(cli):
     )
 
 
+@pytest.mark.engine
 @pytest.mark.parametrize(("gone", "code"), [("stdout", 141), ("stderr", 0)])
 def test_a_run_outlives_its_reader(script, gone, code):
     script(bash("echo kept > made"), "Done")
@@ -140,6 +148,7 @@ def test_a_run_outlives_its_reader(script, gone, code):
     assert "+kept" in command("diff", "last").stdout
 
 
+@pytest.mark.engine
 def test_closed_descriptors_are_not_taken_for_the_commands_own_files():
     assert shell(f"{LINE} exec sh -c 'cat; seq 9999; seq 9999 >&2' <&- >&- 2>&-").returncode == 0
     assert command("audit", "verify", "last").stdout.startswith("Intact and complete")

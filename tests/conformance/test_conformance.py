@@ -4,12 +4,15 @@ import json
 import os
 import sys
 
+import pytest
 from claude_agent_sdk import ClaudeAgentOptions
 
 from orchestrator import Changes, Sandbox, SandboxConfig, SandboxPool, Status, run_batch
 from orchestrator.records.runs import RunStore
 from orchestrator.testing import Reply, ToolUse
 from tests.support.agents import LOOKUP, ask, bash, billing, bypassing, decision, hook
+
+pytestmark = pytest.mark.engine
 
 
 async def sh(box, script):

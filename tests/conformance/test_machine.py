@@ -4,6 +4,8 @@ import pytest
 
 from orchestrator import Sandbox, SandboxConfig
 
+pytestmark = pytest.mark.engine
+
 OWN_SERVER = """
 import socket
 name = socket.gethostname()

@@ -53,6 +53,7 @@ def watched(engine):
     return engine, sent
 
 
+@pytest.mark.engine
 def test_a_build_runs_no_helper_and_sends_no_login(
     engine, derive, small_binary, settings, tmp_path
 ):
@@ -64,6 +65,7 @@ def test_a_build_runs_no_helper_and_sends_no_login(
     assert (sent, list(tmp_path.glob("*.ran"))) == ([], [])
 
 
+@pytest.mark.engine
 @pytest.mark.parametrize(("helper", "password"), [("working", "from-helper"), ("", "from-file")])
 def test_a_pull_sends_only_its_own_registrys_login(
     engine, closed_registry, settings, tmp_path, helper, password
@@ -77,6 +79,7 @@ def test_a_pull_sends_only_its_own_registrys_login(
     assert not (tmp_path / "failing.ran").exists()
 
 
+@pytest.mark.engine
 @pytest.mark.filterwarnings("ignore::UserWarning:docker.credentials.store")
 @pytest.mark.parametrize("helper", ["absent", "failing", "babbling", "terse"])
 def test_a_pull_goes_on_without_a_broken_helper(engine, closed_registry, settings, caplog, helper):
@@ -88,6 +91,7 @@ def test_a_pull_goes_on_without_a_broken_helper(engine, closed_registry, setting
     assert f"docker-credential-{helper} failed for {closed_registry}" in caplog.text
 
 
+@pytest.mark.engine
 @pytest.mark.parametrize("entry", [{"auth": ""}, {"auth": "x"}, "text"])
 def test_a_malformed_login_is_named(settings, entry):
     settings(auths={"a.example.com": entry})
@@ -134,6 +138,7 @@ def test_a_proxy_that_containers_can_reach_needs_no_more(host, docker):
     assert route == proxies.BuildNetwork({"http_proxy": COMPANY, "HTTP_PROXY": COMPANY})
 
 
+@pytest.mark.engine
 @pytest.mark.parametrize(
     ("info", "visits", "notice"),
     [

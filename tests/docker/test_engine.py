@@ -83,17 +83,20 @@ def test_a_named_engine_that_is_missing_is_not_replaced(cli, monkeypatch):
     assert line.startswith("error: No Docker engine answers at unix:///nowhere/docker.sock.")
 
 
+@pytest.mark.engine
 async def test_a_missing_runtime_is_an_error_and_never_a_fallback(start):
     with pytest.raises(ConfigError, match=r"no runtime 'kata'\. Set `runtime` to one of .*runsc"):
         await start("cat", runtime="kata")
 
 
+@pytest.mark.engine
 @pytest.mark.parametrize("name", ["orchestrator-test:absent", "Not a name/../?"])
 async def test_a_missing_image_is_an_error(start, name):
     with pytest.raises(ConfigError, match=r"has no image.*image build"):
         await start("cat", image=name)
 
 
+@pytest.mark.engine
 @pytest.mark.parametrize("style", ["complete", "old", "intermediate"])
 def test_tls_checks_both_ends(monkeypatch, tmp_path, style):
     with tls_engine(style) as variables:
@@ -169,6 +172,7 @@ print(Daemon(home()).start(), Daemon(home()).stop())'
     assert done.stdout.startswith("True True")
 
 
+@pytest.mark.engine
 @needs_root
 def test_a_member_of_the_docker_group_can_run_a_task_and_others_are_told_to_join(
     engine, script, tmp_path

@@ -12,6 +12,8 @@ from orchestrator.guard.isolation import docker_request
 from tests.support.agents import ask
 from tests.support.engines import FLOOD
 
+pytestmark = pytest.mark.engine
+
 COLIMA = 1958 * MIB  # about what Linux leaves of 2 GiB
 
 

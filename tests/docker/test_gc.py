@@ -69,6 +69,7 @@ def spare(monkeypatch):
         engine.api.close()
 
 
+@pytest.mark.engine
 async def test_gc_removes_rubbish_and_nothing_else(spare, start, cli, monkeypatch):
     dead, elsewhere = ended_owner(), "1:another-host:1:1"
     live = await start("cat", workspace={"storage": "disk"})
@@ -106,6 +107,7 @@ async def test_gc_removes_rubbish_and_nothing_else(spare, start, cli, monkeypatc
     assert await live.pipe.receive() == b"alive"
 
 
+@pytest.mark.engine
 def test_gc_removes_stored_files_that_no_run_or_process_claims(spare, cli, tmp_path):
     asyncio.run(changed(write(tmp_path, {"a": "saved"}), {}))
     saved = {file.stem for file in shelves.shared().glob("*.pack")}
@@ -123,6 +125,7 @@ def test_gc_removes_stored_files_that_no_run_or_process_claims(spare, cli, tmp_p
     living.release()
 
 
+@pytest.mark.engine
 async def test_gc_removes_only_old_default_images_that_nothing_uses(spare, monkeypatch):
     def names():
         return {name for one in spare.images() for name in one["RepoTags"] or ()} - {

@@ -35,10 +35,12 @@ def parse(text):
     return {key: value.strip() for key, value in (line.split("=") for line in text.splitlines())}
 
 
+@pytest.mark.engine
 async def test_a_container_is_hardened(output, runtime):
     assert parse(await output(SURVEY, runtime=runtime)) == HARDENED
 
 
+@pytest.mark.engine
 async def test_an_image_cannot_weaken_it(start, leave, derive, engine, runtime):
     image = derive(
         "USER root",
@@ -61,6 +63,7 @@ async def test_an_image_cannot_weaken_it(start, leave, derive, engine, runtime):
     await leave(container)
 
 
+@pytest.mark.engine
 async def test_the_hosts_variables_and_docker_proxies_stay_out(
     start, engine, monkeypatch, tmp_path
 ):
@@ -83,6 +86,7 @@ def test_a_seccomp_profile_is_never_read_from_the_current_folder(monkeypatch, tm
     assert "SCMP_ACT_ALLOW" in seccomp.load("~/own.json", "amd64")
 
 
+@pytest.mark.engine
 async def test_folders_are_limited_in_size(output, runtime):
     fill = "for d in /tmp ~ /workspace; do head -c 9M /dev/zero >$d/f 2>&-; wc -c <$d/f; done"
     limits = {"scratch": "2m", "disk": "4m"}
@@ -90,6 +94,7 @@ async def test_folders_are_limited_in_size(output, runtime):
     assert [round(size / 2**20) for size in sizes] == [2, 2, 4]
 
 
+@pytest.mark.engine
 async def test_a_workspace_on_disk_limits_each_file_and_goes_with_its_container(
     start, leave, engine, runtime
 ):
@@ -103,16 +108,19 @@ async def test_a_workspace_on_disk_limits_each_file_and_goes_with_its_container(
     assert not engine.api.volumes({"name": mount["Name"]})["Volumes"]
 
 
+@pytest.mark.engine
 async def test_too_many_processes_are_refused_and_the_sandbox_lives(output, runtime):
     assert 50 < int(await output(FLOOD, runtime=runtime, limits={"processes": 64})) < 64
 
 
+@pytest.mark.engine
 async def test_more_cores_than_the_engine_has_means_all_of_them(start, engine):
     container = await start("cat", limits={"cpus": 4096})
     applied = engine.api.inspect_container(container.isolation.container)
     assert applied["HostConfig"]["NanoCpus"] == engine.info["NCPU"] * 10**9
 
 
+@pytest.mark.engine
 async def test_an_image_volume_that_gets_through_is_refused(start, derive, monkeypatch):
     request = docker_request.request
 

@@ -27,6 +27,7 @@ with zipfile.ZipFile("hello-1-py3-none-any.whl", "w") as wheel:
 """
 
 
+@pytest.mark.engine
 async def test_the_image_holds_the_sdks_binary_and_the_tools(output, engine):
     with binary.for_linux(engine.architecture) as file:
         file.seek(0)
@@ -40,6 +41,7 @@ async def test_the_image_holds_the_sdks_binary_and_the_tools(output, engine):
     assert said.split() == [digest, "-", "True", "agent"]
 
 
+@pytest.mark.engine
 async def test_pip_install_works_for_the_agent(output):
     script = f"python3 - <<'END'{MAKE_WHEEL}END\npip -q install --no-index *.whl; python3 -m hello"
     assert await output(script) == "installed\n"
@@ -65,6 +67,7 @@ print(sorted({"claude_agent_sdk", "docker"} & sys.modules.keys()))"""
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "[]\n"
 
 
+@pytest.mark.engine
 async def test_first_uses_at_once_build_once(output, engine, small_binary, monkeypatch, caplog):
     name, base = f"orchestrator-test:{secrets.token_hex(6)}", image.default_name()
     monkeypatch.setattr(image, "default_name", lambda: name)
@@ -77,6 +80,7 @@ async def test_first_uses_at_once_build_once(output, engine, small_binary, monke
     assert caplog.text.count("Building the sandbox image") == 1
 
 
+@pytest.mark.engine
 async def test_a_users_image_gets_what_it_lacks(output, derive, engine, small_binary):
     base = derive(
         "LABEL orchestrator.image=",
@@ -95,6 +99,7 @@ async def test_a_users_image_gets_what_it_lacks(output, derive, engine, small_bi
     assert said.split() == ["agent", "small", "kept", "1"]
 
 
+@pytest.mark.engine
 @pytest.mark.parametrize(
     ("removed", "reason"),
     [
@@ -108,11 +113,13 @@ def test_a_base_that_cannot_work_is_refused(derive, engine, small_binary, remove
         build.build(engine, derive(run=f"rm {removed}"))
 
 
+@pytest.mark.engine
 def test_a_users_base_that_cannot_be_pulled_is_not_replaced(engine, closed_registry):
     with pytest.raises(ConfigError, match="Cannot get the base image"):
         build.build(engine, f"{closed_registry}/mine")
 
 
+@pytest.mark.engine
 def test_debian_is_bootstrapped_when_it_cannot_be_pulled(
     engine, closed_registry, monkeypatch, caplog
 ):
@@ -148,6 +155,7 @@ def test_a_host_without_the_linux_binary_downloads_it(monkeypatch, tmp_path):
         assert file.read() == b"manylinux_2_17_aarch64"
 
 
+@pytest.mark.engine
 async def test_git_keeps_the_images_identity_and_reads_its_repositories(derive):
     name = derive(
         run="""git config --system user.name Image; git config --system user.email i@example.com

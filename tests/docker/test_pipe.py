@@ -40,6 +40,7 @@ def test_only_the_end_of_stderr_is_kept():
     assert frames.stderr.endswith(b"the end")
 
 
+@pytest.mark.engine
 async def test_bytes_pass_both_ways_from_the_very_first(connection, start):
     data = random.Random(0).randbytes(8 * 2**20)
     container = await start(f"printf first; head -c {len(data)}")
@@ -49,6 +50,7 @@ async def test_bytes_pass_both_ways_from_the_very_first(connection, start):
     assert hashlib.sha256(echoed).digest() == hashlib.sha256(b"first" + data).digest()
 
 
+@pytest.mark.engine
 async def test_the_end_of_stdin_reaches_the_container(start):
     container = await start("wc -c")
     await container.pipe.send(b"four")
@@ -56,6 +58,7 @@ async def test_the_end_of_stdin_reaches_the_container(start):
     assert await container.pipe.receive() == b"4\n"
 
 
+@pytest.mark.engine
 async def test_a_host_that_does_not_read_stops_the_container(connection, start):
     container = await start("cat")
     block = bytes(2**20)

@@ -12,6 +12,8 @@ from orchestrator.config import SandboxConfig
 from orchestrator.errors import SandboxError
 from orchestrator.guard.isolation import docker_check, docker_request
 
+pytestmark = pytest.mark.engine
+
 
 async def judge(engine, changes, warnings=(), info=None, **settings):
     """Create a container with `changes` slipped into the request. It is never started."""

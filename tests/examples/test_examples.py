@@ -12,6 +12,8 @@ from orchestrator.config import SandboxConfig
 from orchestrator.records.runs import RunStore
 from orchestrator.testing import ToolUse
 
+pytestmark = pytest.mark.engine
+
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
 

@@ -64,6 +64,7 @@ def test_settings_and_data(page, tmp_path):
         assert json.loads(block)
 
 
+@pytest.mark.engine
 @pytest.mark.parametrize("page", each(lambda page: blocks(page, "python")))
 def test_programs(page, project):
     for block in blocks(page, "python"):
@@ -73,6 +74,7 @@ def test_programs(page, project):
         )
 
 
+@pytest.mark.engine
 @pytest.mark.parametrize("page", each(commands))
 def test_commands(page, project, state_folder):
     (project / "config.toml").write_text("".join(blocks(page, "toml")[:1]))

@@ -42,6 +42,7 @@ def test_every_bad_line_is_named_and_no_task_starts(script, cli, tmp_path):
     assert (done.returncode, model.requests) == (2, [])
 
 
+@pytest.mark.engine
 def test_one_bad_task_stops_no_other_and_a_rerun_skips_what_finished(script, cli, tmp_path):
     model = script(bash("cat in > out"), "Done", branches={"BREAK": [Failure(400, times=99)]})
     (tmp_path / "repo").mkdir()
@@ -65,6 +66,7 @@ def test_one_bad_task_stops_no_other_and_a_rerun_skips_what_finished(script, cli
     assert len(model.requests) == 2
 
 
+@pytest.mark.engine
 async def test_a_lost_container_is_retried_and_a_failed_task_is_not(script, state_folder):
     killed = []
 
@@ -83,6 +85,7 @@ async def test_a_lost_container_is_retried_and_a_failed_task_is_not(script, stat
     assert [(r.status, r.attempts) for r in results] == [(Status.DONE, 2), (Status.CHECK_FAILED, 1)]
 
 
+@pytest.mark.engine
 async def test_one_cap_holds_for_the_batch_and_its_reruns(script, tmp_path):
     script(Reply(["Done"], output_tokens=128_000))
     given = [{"id": str(number), "prompt": "Go"} for number in range(4)]

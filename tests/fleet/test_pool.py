@@ -11,6 +11,8 @@ from orchestrator.run import runloop
 from orchestrator.testing import ToolUse
 from tests.support.agents import LOOKUP, ask, bash, billing, bypassing, hook
 
+pytestmark = pytest.mark.engine
+
 PRESET = {"type": "preset", "preset": "claude_code"}
 
 

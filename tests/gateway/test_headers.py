@@ -93,6 +93,7 @@ async def test_a_plain_value_is_not_masked_out_of_what_the_model_writes(provider
         assert (await rig.post()).content == written
 
 
+@pytest.mark.engine
 @pytest.mark.parametrize("given_in", ["options", "environment"])
 async def test_the_real_binary_works_with_a_key_for_several_workspaces(
     script, monkeypatch, state_folder, given_in

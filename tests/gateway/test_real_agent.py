@@ -16,6 +16,8 @@ from orchestrator.errors import LimitError, OrchestratorError, Status
 from orchestrator.testing import Failure, Reply, ToolUse
 from tests.support.agents import ask, bash, bypassing, result_of
 
+pytestmark = pytest.mark.engine
+
 PNG = (
     "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJAAAADUlEQVR42mNk"
     "+M9QDwADhgGAWjR9awAAAABJRU5ErkJggg=="

@@ -183,6 +183,7 @@ async def test_a_container_cannot_flood_the_log(provider, caplog, monkeypatch):
     assert len(warnings(caplog)) == 3
 
 
+@pytest.mark.engine
 @pytest.mark.parametrize(
     ("answer", "what"),
     [(answers(500), "answered 500"), (cuts, "broke off its reply"), (hangs, "sent nothing for")],
@@ -201,6 +202,7 @@ async def test_a_program_hears_of_the_real_provider(provider, answer, what):
         assert str(GATEWAY_PORT) not in text
 
 
+@pytest.mark.engine
 async def test_a_run_that_times_out_says_that_the_provider_hung(provider, monkeypatch):
     monkeypatch.setattr(trouble, "QUIET_SECONDS", 0.05)
     provider.answer = hangs
@@ -209,6 +211,7 @@ async def test_a_run_that_times_out_says_that_the_provider_hung(provider, monkey
             await ask(box)
 
 
+@pytest.mark.engine
 def test_the_command_shows_each_retry_and_names_the_provider(script, cli, tmp_path):
     last = Failure(500, message="For good", times=99, headers={"x-should-retry": "false"})
     model = script(Failure(529, "overloaded_error", "Busy"), last)

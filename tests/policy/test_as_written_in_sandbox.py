@@ -7,6 +7,8 @@ from orchestrator import Sandbox, SandboxConfig
 from orchestrator.config.tools import ARGUMENTS, REMOVED, RENAMED, SUBJECTS, TOOLS
 from orchestrator.testing import ToolUse
 
+pytestmark = pytest.mark.engine
+
 PUSH = "git init -q --bare /tmp/remote && git push -q /tmp/remote HEAD:refs/heads/a && touch pushed"
 
 

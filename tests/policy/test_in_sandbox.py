@@ -23,6 +23,8 @@ from orchestrator.records.runs import RunStore
 from orchestrator.records.verify import read_events
 from orchestrator.testing import ToolUse
 
+pytestmark = pytest.mark.engine
+
 DENY = {"tool": "Bash", "match": {"command": "*denied*"}, "decision": "deny", "reason": "Not here."}
 ASK = {"tool": "Bash", "match": {"command": "*asked*"}, "decision": "ask"}
 ALLOW = {"decision": "allow"}

@@ -31,6 +31,7 @@ async def inside(config):
     return await look_inside(config, mask)
 
 
+@pytest.mark.engine
 def test_a_real_sandbox_passes(cli, runtime, script):
     model = script()
     done = cli("doctor", "--json", "--runtime", runtime)
@@ -59,6 +60,7 @@ WEAKNESSES = {
 }
 
 
+@pytest.mark.engine
 @pytest.mark.parametrize("names", WEAKNESSES)
 async def test_a_weakness_fails_its_own_probe(names, monkeypatch):
     weaken(monkeypatch, **WEAKNESSES[names])
@@ -67,6 +69,7 @@ async def test_a_weakness_fails_its_own_probe(names, monkeypatch):
     assert all(check.mend and KEY not in check.detail for check in checks if check.status == "fail")
 
 
+@pytest.mark.engine
 async def test_probes_see_weaknesses_through_gvisor(monkeypatch):
     weaken(
         monkeypatch,
@@ -79,6 +82,7 @@ async def test_probes_see_weaknesses_through_gvisor(monkeypatch):
     assert found == {"user", "capabilities", "root", "mounts"}
 
 
+@pytest.mark.engine
 async def test_a_profile_that_allows_everything_fails_on_each_call(tmp_path):
     (tmp_path / "lax.json").write_text('{"defaultAction": "SCMP_ACT_LOG"}')
     checks = await inside(SandboxConfig(runtime="runc", seccomp=str(tmp_path / "lax.json")))
@@ -88,6 +92,7 @@ async def test_a_profile_that_allows_everything_fails_on_each_call(tmp_path):
     )
 
 
+@pytest.mark.engine
 async def test_what_only_the_profile_or_runtime_name_decides():
     async with subject.started(SandboxConfig(runtime="runc", seccomp="debug")) as box:
         seen = await box.look()
@@ -111,6 +116,7 @@ async def test_what_only_the_profile_or_runtime_name_decides():
     assert "kubernetes.seccomp_profile" in checks["system calls"].mend
 
 
+@pytest.mark.engine
 @pytest.mark.parametrize(
     ("probe", "weakness"),
     [
@@ -125,12 +131,14 @@ async def test_a_limit_that_is_not_applied_fails(probe, weakness, monkeypatch):
     assert (await probe(RUNC)).status == "fail"
 
 
+@pytest.mark.engine
 async def test_a_probe_that_cannot_run_is_not_a_pass(monkeypatch):
     weaken(monkeypatch, Tmpfs=lambda mounts: {**mounts, WORKSPACE: "ro"})
     with pytest.raises(SandboxError, match="Read-only file system"):
         await subject.disk(RUNC)
 
 
+@pytest.mark.engine
 @pytest.mark.parametrize(
     ("name", "setting", "mend"),
     [

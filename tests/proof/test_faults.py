@@ -20,6 +20,8 @@ from orchestrator.testing import Reply, ToolUse
 from tests.proof.leaks import nothing_left
 from tests.support.engines import spare_engine
 
+pytestmark = pytest.mark.engine
+
 PROMPTLY = 10  # seconds from a fault to its error: the product's promise, not a speed test
 OPTIONS = ClaudeAgentOptions(permission_mode="bypassPermissions")
 ON_DISK = {"storage": "disk"}  # so that there is a volume to leave behind

@@ -7,6 +7,8 @@ import pytest
 from orchestrator import LimitError, Sandbox, SandboxConfig, Status
 from tests.proof.leaks import nothing_left
 
+pytestmark = pytest.mark.engine
+
 LIMITS = {"processes": 64, "disk": "16m", "scratch": "512m", "output": "4m"}
 
 # Takes every free slot, and keeps them for a minute. The bound holds even if no limit does.

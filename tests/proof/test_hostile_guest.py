@@ -24,6 +24,8 @@ from tests.proof import turncoat
 from tests.proof.leaks import nothing_left
 from tests.support.agents import ask, bash, bypassing, hook
 
+pytestmark = pytest.mark.engine
+
 SHRINK = 1 if os.environ.get("FULL_SIZE") else 8
 MESSAGE = SandboxConfig().limits.message // SHRINK
 REQUEST = SandboxConfig().gateway.request_size // SHRINK

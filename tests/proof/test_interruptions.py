@@ -16,6 +16,8 @@ from orchestrator.testing import Reply
 from tests.proof.leaks import left_since, nothing_left, on_engine
 from tests.proof.stages import STAGES, interrupting_at
 
+pytestmark = pytest.mark.engine
+
 PROMPTLY = 10  # seconds: the product's promise, not a speed test
 INTERRUPTED = b"error: The run was interrupted."
 # Each needs a new interpreter, so the two signals take turns unless FULL_SIZE=1 asks for all pairs.

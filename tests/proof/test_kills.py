@@ -14,6 +14,8 @@ from tests.support.agents import bash
 from tests.support.kills import kill_container
 from tests.workspace.trees import read, write
 
+pytestmark = pytest.mark.engine
+
 CALLS = 30
 
 

@@ -66,6 +66,7 @@ def host_tools(monkeypatch):
     weaken(monkeypatch, Binds=[f"{path}:{path}:ro" for path in [*folders, "/etc/alternatives"]])
 
 
+@pytest.mark.engine
 @pytest.mark.parametrize("name", ["git", "pip", "shell", "node", "cc"])
 async def test_real_work_runs_under_the_default_profile(name, request):
     if name in ("node", "cc"):
@@ -75,23 +76,27 @@ async def test_real_work_runs_under_the_default_profile(name, request):
     assert (done.exit_code, done.stderr) == (0, b"")
 
 
+@pytest.mark.engine
 @pytest.mark.parametrize(("profile", "allowed"), [("default", set()), ("debug", DEBUGGING)])
 async def test_risky_calls_are_refused(profile, allowed):
     passed = {name for name, passes in (await attempts(profile)).items() if passes}
     assert passed == {"tcp", *allowed}
 
 
+@pytest.mark.engine
 async def test_the_same_calls_pass_with_no_profile(monkeypatch):
     weaken(monkeypatch, **UNCONFINED)
     assert [name for name, passes in (await attempts()).items() if not passes] == []
 
 
+@pytest.mark.engine
 async def test_dockers_own_profile_allows_more(monkeypatch):
     weaken(monkeypatch, SecurityOpt=["no-new-privileges"])
     passed = {name for name, passes in (await attempts()).items() if passes}
     assert passed >= {"ptrace", "netlink uevent", "sctp by type"}
 
 
+@pytest.mark.engine
 @pytest.mark.parametrize(("profile", "works"), [("default", False), ("debug", True)])
 async def test_strace_needs_the_debug_profile(profile, works, host_tools):
     done = await run(["strace", "-e", "trace=exit_group", "true"], profile)

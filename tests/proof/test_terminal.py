@@ -46,6 +46,7 @@ def test_the_attack_is_seen_when_nothing_stops_it():
     assert ACTIVE.findall(on_terminal("printf", "%s", ATTACK)) == ACTIVE.findall(ATTACK)
 
 
+@pytest.mark.engine
 def test_a_run_and_all_that_shows_it_afterwards(script, tmp_path):
     text = shlex.quote(ATTACK)
     files = f"echo {text} > {text}; mkdir -p .git/hooks; echo {text} > .git/hooks/{text}"
@@ -72,10 +73,12 @@ def test_a_run_and_all_that_shows_it_afterwards(script, tmp_path):
     assert (tmp_path / ATTACK).read_bytes() == f"{ATTACK}\n".encode()
 
 
+@pytest.mark.engine
 def test_the_output_of_exec():
     assert_harmless("exec", "--", "sh", "-c", 'echo "$0"; echo "$0" >&2', ATTACK)
 
 
+@pytest.mark.engine
 @pytest.mark.parametrize(("command", "columns"), [("run Go", 100), ("run Go", 20), ("batch t", 40)])
 def test_the_live_line_leaves_nothing_behind_in_tmux(script, tmp_path, command, columns):
     calls = [Reply([bash(f"echo {n}")], delay=0.3) for n in range(2)]

@@ -11,6 +11,8 @@ from orchestrator.testing import ToolUse
 from tests.proxy import sites
 from tests.proxy.server import reply, serving
 
+pytestmark = pytest.mark.engine
+
 TOKEN = f"made-up-{secrets.token_hex(12)}"
 BASIC = base64.b64encode(f"robot:{TOKEN}".encode()).decode()
 NAMES = [f"{name}.example.com" for name in ("pkg", "git", "api", "docs", "mcp")]

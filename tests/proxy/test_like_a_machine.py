@@ -9,6 +9,8 @@ import pytest
 from orchestrator import Sandbox, SandboxConfig
 from tests.support.agents import ask, bash
 
+pytestmark = pytest.mark.engine
+
 HOST = "pkg.example.com"
 # Starts a server, and prints what each client gets from it at each of the hosts in its arguments.
 OWN_SERVER = """

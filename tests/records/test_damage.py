@@ -32,6 +32,8 @@ from orchestrator.workspace.inbound.source import Source
 from tests.records.damage import HARM, Answer, close_databases, command, spent
 from tests.support.agents import bash
 
+pytestmark = pytest.mark.engine
+
 SETTINGS = "[budget]\nuser_usd_per_month = 50\n[workspace]\nsave_every = 1\nartifacts = ['*.log']\n"
 SCRIPTS = {
     "Amend-it": [

@@ -14,6 +14,8 @@ from tests.records.damage import command
 from tests.support.agents import bash
 from tests.workspace.trees import git
 
+pytestmark = pytest.mark.engine
+
 RELEASED = "d407fc8"
 ROOT = Path(__file__).parents[2]
 

@@ -30,6 +30,7 @@ def results_file(folder, *rows):
     return file
 
 
+@pytest.mark.engine
 async def test_a_real_run_in_a_real_browser(script, store, tmp_path, cli):
     project = tmp_path / "project"
     project.mkdir()

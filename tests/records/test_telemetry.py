@@ -54,6 +54,7 @@ def test_a_run_is_a_span_with_its_decisions_and_requests_inside(exporter, store,
     assert not any("PRIVATE" in span.to_json() for span in spans)
 
 
+@pytest.mark.engine
 async def test_a_real_run_makes_its_spans(exporter, script):
     cached = Reply(["Done"], input_tokens=3, cache_read_tokens=98_000, cache_write_tokens=2000)
     script(bash("true"), cached)

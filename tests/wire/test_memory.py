@@ -200,6 +200,7 @@ async def test_a_large_model_request_waits_unsent_while_small_ones_pass(provider
     assert held() == 100 * MIB
 
 
+@pytest.mark.engine
 async def test_a_sandbox_that_is_stopped_keeps_its_work(impatient):
     box = Sandbox(SandboxConfig(limits={"host_memory": "16m"}))
     with pytest.raises(LimitError, match=r"limits\.host_memory"):

@@ -37,6 +37,7 @@ def quick_cli(*arguments, cwd="."):
     return subprocess.CompletedProcess(arguments, done.exit_code, done.stdout, done.stderr)
 
 
+@pytest.mark.engine
 def test_apply_after_a_failed_check_and_after_an_exec(tmp_path, cli, script):
     script(bash("echo 2 > a"), "Done")
     top = write(tmp_path, {"a": "1\n"})
@@ -54,6 +55,7 @@ def test_apply_after_a_failed_check_and_after_an_exec(tmp_path, cli, script):
     assert run_id not in cli("apply", "last").stderr
 
 
+@pytest.mark.engine
 async def test_a_live_run_is_not_said_to_have_changed_nothing(tmp_path, cli):
     async with Sandbox(SandboxConfig(), workspace=write(tmp_path, {"a": "1\n"})) as box:
         for command in ("diff", "apply"):

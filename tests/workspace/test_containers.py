@@ -13,6 +13,8 @@ from orchestrator.errors import LimitError
 from orchestrator.store import shelves
 from tests.workspace.trees import Link, Program, checkout, git, read, write
 
+pytestmark = pytest.mark.engine
+
 EDITS = r"""
 set -e
 test -z "$(git status --porcelain)" && git fsck && test ! -e .env
