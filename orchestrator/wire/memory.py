@@ -35,7 +35,7 @@ class _Parts(NamedTuple):
 class _Budget:
     def __init__(self) -> None:
         self.lock = threading.RLock()  # a message may be collected while this is taken
-        self.held: Counter[MemoryShare] = Counter()
+        self.taken: Counter[MemoryShare] = Counter()
         self.next_stop = 0.0
 
 
@@ -61,7 +61,7 @@ class MemoryShare:
         """The sandbox is gone. What the program still keeps of it is the program's own."""
         with _budget.lock:
             self._closed = True
-            _budget.held.pop(self, 0)
+            _budget.taken.pop(self, 0)
         self._on_stop = None  # or a message that the program keeps would keep the whole run
         if self._most > self._limit // 16:
             # The error that ended its run may keep the last of it, in a cycle of references.
@@ -76,10 +76,10 @@ class MemoryShare:
             if (more := new.budget - old.budget) and not self._closed:
                 if more > 0 and not self._has_room(more):
                     return None
-                _budget.held[self] += more
-                self._most = max(self._most, _budget.held[self])
-                if _budget.held[self] <= 0:  # less, in a forked child
-                    del _budget.held[self]
+                _budget.taken[self] += more
+                self._most = max(self._most, _budget.taken[self])
+                if _budget.taken[self] <= 0:  # less, in a forked child
+                    del _budget.taken[self]
             self._small += new.allowance - old.allowance
             return new
 
@@ -89,12 +89,12 @@ class MemoryShare:
             raise LimitError(self._stopped)
         with _budget.lock:
             now, limit = time.monotonic(), self._in_force()
-            wanted = _budget.held[self] + more
+            wanted = _budget.taken[self] + more
             overdue = waited > PATIENCE
             if more > limit // 2 or (overdue and wanted > limit // 2):
                 self._stop(f"needed {wanted // MIB:,} MiB", "and one sandbox may have half", limit)
             elif overdue and now > _budget.next_stop:
-                others = {a: n for a, n in _budget.held.copy().items() if not a._stopped}
+                others = {a: n for a, n in _budget.taken.copy().items() if not a._stopped}
                 most = max(others.values(), default=0)
                 # Honest sandboxes hold less for minutes, as while a long reply streams.
                 if most > limit // 8:
@@ -104,13 +104,13 @@ class MemoryShare:
         await anyio.sleep(_POLL_SECONDS)
 
     def _has_room(self, more: int) -> bool:
-        held = _budget.held[self] + more
-        sizes, half = {**_budget.held, self: held}.values(), self._in_force() // 2
-        return held <= half and sum(sizes) - max(sizes) <= half
+        wanted = _budget.taken[self] + more
+        sizes, half = {**_budget.taken, self: wanted}.values(), self._in_force() // 2
+        return wanted <= half and sum(sizes) - max(sizes) <= half
 
     def _in_force(self) -> int:
         """One sandbox's low setting must not stop others."""
-        return max(share._limit for share in (self, *_budget.held.copy()))
+        return max(share._limit for share in (self, *_budget.taken.copy()))
 
     def _stop(self, did: str, why: str, limit: int) -> None:
         self._stopped = (

@@ -130,7 +130,7 @@ async def test_the_host_outlasts(attack, monkeypatch, script):
     assert reason in record.error
     assert growth < bound_mib(budget // 2, 1)
     assert worst < LONGEST_STALL
-    assert not memory._budget.held
+    assert not memory._budget.taken
 
 
 @pytest.mark.parametrize("attack", ["agent_hoards", "agent_largest_of_everything_at_once"])
@@ -143,7 +143,7 @@ async def test_many_at_once_share_one_bound_beside_honest_work(attack, monkeypat
         hand_over(monkeypatch, attack)
         start = reset_peak()
         attackers = [asyncio.create_task(converse(shrunk())) for _ in range(hostile)]
-        await until(lambda: sum(memory._budget.held.copy().values()) > BUDGET * 0.7)
+        await until(lambda: sum(memory._budget.taken.copy().values()) > BUDGET * 0.7)
         began = time.monotonic()
         assert (await ask(honest, "Go", options)).result == "Done"
         small = time.monotonic() - began
@@ -160,4 +160,4 @@ async def test_many_at_once_share_one_bound_beside_honest_work(attack, monkeypat
     assert (honest.status, len(seen)) == ("done", 1)
     assert stopped
     assert growth < bound_mib(BUDGET, hostile + 1)
-    assert not memory._budget.held
+    assert not memory._budget.taken

@@ -35,7 +35,7 @@ class Holder:
 
 
 def held():
-    return sum(memory._budget.held.copy().values())
+    return sum(memory._budget.taken.copy().values())
 
 
 async def waits(work):
