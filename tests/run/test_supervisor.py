@@ -13,6 +13,8 @@ from orchestrator.workspace.inbound.loading import Workspace
 from tests.gateway.rig import until
 from tests.proof.leaks import nothing_left
 
+pytestmark = pytest.mark.engine
+
 
 def last_run():
     return RunStore(SandboxConfig().records).find("last")

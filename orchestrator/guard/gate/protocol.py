@@ -166,7 +166,8 @@ AGENT_REQUESTS: dict[str, type[Claimed]] = {
 
 def build_validators() -> None:
     """Takes a few milliseconds, once. If nobody calls it, the first request does the work."""
-    for kind in (*AGENT_REQUESTS.values(), ToolsCallParams):
+    ToolsCallParams.model_rebuild()
+    for kind in AGENT_REQUESTS.values():
         kind.model_rebuild()
 
 

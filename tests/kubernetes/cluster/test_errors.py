@@ -4,6 +4,8 @@ import pytest
 
 from orchestrator.errors import ConfigError, LimitError, SandboxError, Status
 
+pytestmark = pytest.mark.engine
+
 HOG = "python3 -c 'hog = b\"x\" * 2**29'"
 
 

@@ -7,6 +7,8 @@ import pytest
 from orchestrator.errors import ConfigError
 from orchestrator.guard.isolation import pod_request
 
+pytestmark = pytest.mark.engine
+
 
 async def test_the_pod_is_hardened_inside(cluster, runtime, caplog):
     pod, guest = await cluster.boot(runtime=runtime, limits={"scratch": "8m", "disk": "16m"})

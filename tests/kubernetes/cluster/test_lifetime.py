@@ -15,6 +15,8 @@ from orchestrator.config import SandboxConfig
 from orchestrator.errors import Status
 from orchestrator.guard.isolation import pod_request
 
+pytestmark = pytest.mark.engine
+
 HOST = """
 import asyncio, sys
 from orchestrator.backends import launch

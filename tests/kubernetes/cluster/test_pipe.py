@@ -7,6 +7,8 @@ import random
 import anyio
 import pytest
 
+pytestmark = pytest.mark.engine
+
 SIZE = 50 * 10**6
 EMIT = f"import random, sys; sys.stdout.buffer.write(random.Random(1).randbytes({SIZE}))"
 
