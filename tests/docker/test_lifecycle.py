@@ -17,6 +17,8 @@ from orchestrator.config import SandboxConfig
 from orchestrator.errors import SandboxError, Status
 from tests.support.engines import spare_engine
 
+pytestmark = pytest.mark.engine
+
 HOG = "python3 -Sc 'kept = [bytes([1]) * 2**20 for _ in range(999)]'"
 STAGES = ["/create", "/attach", "/start"]
 
@@ -40,7 +42,6 @@ def owner(monkeypatch):
     return name
 
 
-@pytest.mark.engine
 @pytest.mark.parametrize("script", [f"exec {HOG}", f"{HOG}; echo; cat"], ids=["first", "child"])
 async def test_running_out_of_memory_is_reported_as_that(start, runtime, script):
     container = await start(script, runtime=runtime, limits={"memory": "128m"})
@@ -50,7 +51,6 @@ async def test_running_out_of_memory_is_reported_as_that(start, runtime, script)
     assert "limits.memory" in str(fault)
 
 
-@pytest.mark.engine
 async def test_a_kill_is_not_taken_for_lack_of_memory(start, engine, runtime):
     container = await start("echo; cat", runtime=runtime)
     await container.pipe.receive()
@@ -62,7 +62,6 @@ async def test_a_kill_is_not_taken_for_lack_of_memory(start, engine, runtime):
     assert "was killed" in str(fault)
 
 
-@pytest.mark.engine
 async def test_a_crash_shows_the_end_of_stderr_as_text(start):
     container = await start(r"seq 99999 >&2; printf 'last \033[2J words' >&2; exit 7")
     assert await anext(container.pipe, None) is None
@@ -72,7 +71,6 @@ async def test_a_crash_shows_the_end_of_stderr_as_text(start):
     assert len(message) < 1000
 
 
-@pytest.mark.engine
 async def test_an_engine_restart_is_reported_and_leaves_nothing(start, leave, monkeypatch):
     with spare_engine() as spare:
         monkeypatch.setenv("DOCKER_HOST", spare.daemon.url)
@@ -88,7 +86,6 @@ async def test_an_engine_restart_is_reported_and_leaves_nothing(start, leave, mo
         assert await api.call(find(), "GET", "/containers/json?all=1") == []
 
 
-@pytest.mark.engine
 @pytest.mark.parametrize("stage", ["/images", *STAGES])
 @pytest.mark.parametrize("sent", [False, True], ids=["before", "during"])
 async def test_a_cancelled_launch_leaves_nothing(start, engine, owner, monkeypatch, stage, sent):
@@ -129,7 +126,6 @@ async def test_each_stage_of_a_start_is_logged(start, caplog):
     assert stages == ["find image", "create", "attach", "start"]
 
 
-@pytest.mark.engine
 async def test_a_create_whose_answer_is_lost_is_undone_and_not_repeated(
     start, engine, owner, monkeypatch
 ):
@@ -149,7 +145,6 @@ async def test_a_create_whose_answer_is_lost_is_undone_and_not_repeated(
     assert held_by(engine, owner) == []
 
 
-@pytest.mark.engine
 async def test_brief_faults_are_ridden_out(output, monkeypatch):
     dial, attempts = api.dial, []
 
@@ -164,7 +159,6 @@ async def test_brief_faults_are_ridden_out(output, monkeypatch):
     assert await output("echo ran") == "ran\n"
 
 
-@pytest.mark.engine
 async def test_more_launches_at_once_than_are_let_through_at_once(start, leave, engine, owner):
     containers = await asyncio.gather(*(start(f"echo {n}; cat") for n in range(18)))
     assert [int(await one.pipe.receive()) for one in containers] == list(range(18))
@@ -201,7 +195,6 @@ asyncio.run(main())
 """
 
 
-@pytest.mark.engine
 @pytest.mark.parametrize(
     ("stage", "runtime"),
     [*((stage, "runc") for stage in STAGES), ("running", "runc"), ("running", "runsc")],

@@ -11,6 +11,7 @@ import pytest
 from orchestrator.errors import LimitError, SandboxError
 from orchestrator.workspace import dialogue
 from orchestrator.workspace.changes import Changes
+from tests.support.blocks import in_own_task
 from tests.workspace.trees import opened, read, write
 
 
@@ -64,7 +65,7 @@ ATTACKS = {
 
 @pytest.fixture
 async def box(tmp_path):
-    async with opened(write(tmp_path / "host", {"a": "1\n"}), max_files=50) as box:
+    async with in_own_task(opened(write(tmp_path / "host", {"a": "1\n"}), max_files=50)) as box:
         await box.save({"a": "2\n"})
         yield box
 

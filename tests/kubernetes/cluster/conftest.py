@@ -3,7 +3,6 @@
 import asyncio
 from contextlib import AsyncExitStack, aclosing
 
-import anyio
 import pytest
 
 from orchestrator.backends import launch
@@ -13,6 +12,7 @@ from orchestrator.backends.kubernetes.api import Api
 from orchestrator.config import SandboxConfig
 from orchestrator.config.kubernetes import KubernetesSettings
 from orchestrator.wire.guest import BOOT_COMMAND, Guest
+from tests.support.blocks import in_own_task
 
 
 class Cluster:
@@ -27,26 +27,13 @@ class Cluster:
         return await self._enter(launch(SandboxConfig.load(**settings), Launch(command, lifetime)))
 
     async def _enter(self, block):
-        """The block is in a task of its own, because a fixture ends in another task."""
-        started, scope = asyncio.Future(), anyio.CancelScope()
-
-        async def keep():
-            with scope:
-                async with block as thing:
-                    started.set_result(thing)
-                    await anyio.sleep_forever()
-
-        task = asyncio.create_task(keep())
-        await asyncio.wait([task, started], return_when=asyncio.FIRST_COMPLETED)
-        thing = started.result() if started.done() else task.result()
-        self._blocks[thing] = scope, task
-        self._stack.push_async_callback(self.leave, thing)
+        stack = await self._stack.enter_async_context(AsyncExitStack())
+        thing = await stack.enter_async_context(in_own_task(block))
+        self._blocks[thing] = stack
         return thing
 
     async def leave(self, pod):
-        scope, task = self._blocks[pod]
-        scope.cancel()
-        await task
+        await self._blocks[pod].aclose()
 
     async def boot(self, **settings):
         pod = await self.launch(**settings)
