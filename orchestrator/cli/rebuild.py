@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 @with_config
 def rebuild(config: SandboxConfig, accept_loss: bool) -> None:
     """Recover a damaged run store and spend ledger from the audit trails."""
-    from orchestrator.records.caps import dollars
+    from orchestrator.guard.model.caps import dollars
     from orchestrator.records.rebuild import Rebuild
     from orchestrator.records.witness import Witness
     from orchestrator.records.wording import count

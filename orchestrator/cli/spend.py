@@ -32,7 +32,8 @@ def spend(
     as_json: bool,
 ) -> None:
     """Show what users and tenants have spent: by default, today and this month, in UTC."""
-    from orchestrator.records.caps import MICRO, cap_on, dollars
+    from orchestrator.guard.model.caps import MICRO, dollars
+    from orchestrator.records.caps import cap_on
     from orchestrator.records.database import open_database
     from orchestrator.records.ledger import Ledger
 

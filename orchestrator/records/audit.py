@@ -19,7 +19,7 @@ from typing import Any, Literal
 from orchestrator.errors import LimitError, SandboxError, Status
 from orchestrator.guard import trail
 from orchestrator.guard.policy.redaction import Redactor
-from orchestrator.guard.trail import Event as Event
+from orchestrator.guard.trail import Event
 from orchestrator.principal import Principal
 from orchestrator.records.excerpt import ROOM, Excerpt
 from orchestrator.records.keys import signing_key

@@ -8,8 +8,7 @@ from typing import NamedTuple
 
 from orchestrator.config.budget import Budget
 from orchestrator.errors import LimitError, Status
-from orchestrator.guard.model.caps import MICRO as MICRO
-from orchestrator.guard.model.caps import dollars as dollars
+from orchestrator.guard.model.caps import MICRO
 from orchestrator.principal import Principal
 
 

@@ -19,10 +19,12 @@ from typing import Any
 import sqlalchemy as sa
 
 from orchestrator.errors import ConfigError, SandboxError, Status
+from orchestrator.guard.model.caps import dollars
+from orchestrator.guard.trail import Event
 from orchestrator.principal import Principal
 from orchestrator.records import keys
-from orchestrator.records.audit import Event, has_writer
-from orchestrator.records.caps import SpendAccount, dollars, removal_of
+from orchestrator.records.audit import has_writer
+from orchestrator.records.caps import SpendAccount, removal_of
 from orchestrator.records.connecting import Lost, connect, explained, file_of
 from orchestrator.records.database import Write
 from orchestrator.records.ledger import post

@@ -22,9 +22,10 @@ from orchestrator.config.policy import PolicySettings
 from orchestrator.config.records import RecordsSettings
 from orchestrator.errors import ConfigError, SandboxError, Status
 from orchestrator.guard.policy.redaction import Redactor
+from orchestrator.guard.trail import Event
 from orchestrator.principal import Principal
 from orchestrator.records import database, spending, telemetry
-from orchestrator.records.audit import AuditTrail, Event, has_writer
+from orchestrator.records.audit import AuditTrail, has_writer
 from orchestrator.records.run import TEXT_ROOM, Run
 from orchestrator.records.schema import runs, sessions
 from orchestrator.records.witness import locked

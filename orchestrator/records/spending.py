@@ -10,8 +10,9 @@ from typing import Literal, Self
 from pydantic import BaseModel, NonNegativeInt
 
 from orchestrator.errors import OrchestratorError
+from orchestrator.guard.model.caps import MICRO
 from orchestrator.principal import Principal
-from orchestrator.records.caps import MICRO, SpendAccount, accounts_of, removal_of
+from orchestrator.records.caps import SpendAccount, accounts_of, removal_of
 from orchestrator.records.database import Write
 from orchestrator.records.ledger import post
 from orchestrator.records.verify import read_events, verify

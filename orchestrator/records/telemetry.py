@@ -9,7 +9,7 @@ from typing import Any
 from opentelemetry import trace
 from opentelemetry.trace import Span, SpanKind, StatusCode
 
-from orchestrator.records.audit import Event
+from orchestrator.guard.trail import Event
 
 # Event fields, and the attributes that they become: a semantic convention's name if there is one.
 _VERDICT = {"decision": "orchestrator.decision", "reason": "orchestrator.reason"}

@@ -9,8 +9,8 @@ from pathlib import Path
 from orchestrator.agent.options.command import Command
 from orchestrator.config import SandboxConfig
 from orchestrator.errors import ConfigError
+from orchestrator.guard.trail import Event
 from orchestrator.principal import Principal
-from orchestrator.records.audit import Event
 from orchestrator.records.runs import RunRecord, RunStore
 from orchestrator.store.claims import require_content
 from orchestrator.store.saves import Save

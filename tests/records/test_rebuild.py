@@ -13,9 +13,9 @@ import pytest
 from orchestrator import Principal, SandboxConfig
 from orchestrator.config.budget import Budget
 from orchestrator.errors import SandboxError, Status
-from orchestrator.guard.model.caps import Need
+from orchestrator.guard.model.caps import MICRO, Need
 from orchestrator.records import rebuild
-from orchestrator.records.caps import MICRO, accounts_for, cap_on
+from orchestrator.records.caps import accounts_for, cap_on
 from orchestrator.records.ledger import Ledger
 from orchestrator.records.runs import RunStore
 from orchestrator.run.doctor import setup
