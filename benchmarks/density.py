@@ -58,22 +58,24 @@ async def measure(runtime, count):
     async with SandboxPool(config, OPTIONS, size=count) as pool:
         await pool.ready()
         await asyncio.sleep(3 + count / 10)
+        cpu_so_far = time.process_time() - cpu  # measuring memory takes CPU time too
         idle = own_memory() - memory
         descriptors = len(os.listdir("/proc/self/fd")) - descriptors
         inside = await asyncio.to_thread(container_memory)
-        everyone = asyncio.Barrier(count + 1)
+        cpu, everyone = time.process_time(), asyncio.Barrier(count + 1)
         tasks = [asyncio.create_task(task(pool, everyone)) for _ in range(count)]
         await asyncio.sleep(0)  # each claims its sandbox, and the pool closes before it refills
     await asyncio.wait(
         [*tasks, asyncio.create_task(everyone.wait())], return_when="FIRST_COMPLETED"
     )
-    busy = own_memory() - memory
+    cpu_so_far += time.process_time() - cpu
+    busy, cpu = own_memory() - memory, time.process_time()
     finished = sum(await asyncio.gather(*tasks))
     cells = [
         f"{count} under {runtime}",
         f"{finished} in {time.monotonic() - began:.0f} s",
         *(f"{figure / MIB:.2f} MiB" for figure in (inside, idle / count, busy / count)),
-        f"{(time.process_time() - cpu) / count * 1000:.0f} ms",
+        f"{(cpu_so_far + time.process_time() - cpu) / count * 1000:.0f} ms",
         f"{descriptors / count:.1f}",
     ]
     print(f"| {' | '.join(cells)} |")
