@@ -2,7 +2,7 @@
 
 from pydantic import Field
 
-from orchestrator.config.base import GIB, MIB, Duration, Section, Size
+from orchestrator.config.base import GIB, KIB, MIB, Duration, Section, Size
 
 
 class Limits(Section):
@@ -20,11 +20,13 @@ class Limits(Section):
     scratch: Size = 1 * GIB
     """The size of /tmp, and of the home folder."""
     timeout: Duration = 30 * 60
-    """How long a run may last."""
+    """How long a run may last, and each step of its cached set-up."""
     message: Size = 64 * MIB
     """One message from the agent process."""
     output: Size = 64 * MIB
     """What one command may print, or one file read with `Sandbox.read_file` may hold."""
+    log: Size = Field(default=2 * MIB, ge=16 * KIB, le=64 * MIB)
+    """What is kept of one set-up step's, service's or check's output: its start and its end."""
     host_memory: Size | None = Field(default=None, ge=16 * MIB)
     """What the messages, model requests and output of all sandboxes together may take of the
     host process's memory. One sandbox may have half. Unset: 1 GiB, or 16 times `message` or

@@ -4,12 +4,13 @@ import re
 from ipaddress import ip_address, ip_network
 from typing import Annotated, Literal, Self
 
-from pydantic import AfterValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from orchestrator.config.base import Names, OneOrMore, Section
 from orchestrator.config.credential import CredentialSource
-from orchestrator.config.hosts import HostPattern, address_of, canonical_host, host_in
+from orchestrator.config.hosts import HostPattern, Target, address_of, canonical_host, host_in
 from orchestrator.config.spelling import tidy
+from orchestrator.layout import GATEWAY_PORT, PROXY_PORT
 
 # Headers that say where a request goes or how it is framed, which the proxy sets itself.
 _RESERVED_HEADERS = {"host", "content-length", "transfer-encoding", "connection", "accept-encoding"}
@@ -54,6 +55,30 @@ def _template(text: str) -> str:
     return text.strip()
 
 
+def _port(port: int) -> int:
+    if port < 1024:
+        raise ValueError("a sandbox has no privileges, so choose a port from 1024 up")
+    if port in (GATEWAY_PORT, PROXY_PORT):
+        raise ValueError(f"the sandbox itself uses port {port}; choose another")
+    return port
+
+
+def _target(text: str) -> str:
+    if "/" in text or not re.search(r":\d+$", text := tidy(text)):
+        raise ValueError('write HOST:PORT, as in "cache.example.com:6379"')
+    return str(Target.parse(text, 0))
+
+
+def _published(value: object) -> object:
+    found = re.fullmatch(r"(?:(\d{1,5}):)?(\d{1,5})", tidy(str(value)))
+    if not found or not (int(found[1] or 0) < 2**16 and 0 < int(found[2]) < 2**16):
+        raise ValueError("write PORT or HOST_PORT:PORT; it is always on the host's loopback")
+    return f"{int(found[1] or found[2])}:{_port(int(found[2]))}"
+
+
+Port = Annotated[int, Field(lt=2**16), AfterValidator(_port)]
+"""On a sandbox's loopback."""
+Published = Annotated[str, BeforeValidator(_published, json_schema_input_type=int | str)]
 Host = Annotated[str, AfterValidator(_host)]
 Name = Annotated[str, AfterValidator(_name)]
 IpAddress = Annotated[str, AfterValidator(lambda text: str(ip_address(text)))]
@@ -104,15 +129,28 @@ class NetworkRule(Section):
         return self
 
 
+class Forward(Section):
+    """Plain TCP from a port of the sandbox's loopback to one place. Nothing in it is judged."""
+
+    port: Port
+    """Where the sandbox finds it, at localhost."""
+    to: Annotated[str, AfterValidator(_target)]
+    """HOST:PORT, as the host would dial it. A private address needs `allow_private`, as ever."""
+
+
 class Network(Section):
     """What the sandbox may reach besides the model."""
 
     mode: Literal["none", "proxy"] = "none"
-    """With "none", only the model gateway. With "proxy", also what `allow` and `rules` name."""
+    """With "none", only the model and `forwards`. With "proxy", also `allow` and `rules`."""
     allow: Annotated[tuple[Host, ...], Names] = ()
     """`HOST`, `*.DOMAIN` or `*`, each with `:PORT` or else on 80 and 443. Empty: nothing."""
     rules: tuple[NetworkRule, ...] = ()
     """Hosts that are limited by method or path, or get a credential. The first match applies."""
+    forwards: tuple[Forward, ...] = ()
+    """Ports that lead to a database or the like, in either mode."""
+    publish: Annotated[tuple[Published, ...], OneOrMore] = ()
+    """The sandbox's ports to offer on the host's loopback: `PORT` or `HOST_PORT:PORT`."""
     allow_private: Annotated[tuple[IpNetwork, ...], Names] = ()
     """Non-public addresses or ranges, such as "10.20.0.0/16", that allowed names may resolve to."""
     addresses: dict[Name, IpAddress] = Field(default_factory=dict)

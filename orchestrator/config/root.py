@@ -3,17 +3,19 @@
 from os import PathLike
 from typing import Any, Literal, Self
 
-from pydantic import ValidationError
+from pydantic import ValidationError, model_validator
 
 from orchestrator.config import sources
 from orchestrator.config.base import Section
 from orchestrator.config.budget import Budget
+from orchestrator.config.environment import Environment
 from orchestrator.config.gateway import GatewaySettings
 from orchestrator.config.kubernetes import KubernetesSettings
 from orchestrator.config.limits import Limits
 from orchestrator.config.network import Network
 from orchestrator.config.policy import PolicySettings
 from orchestrator.config.records import RecordsSettings
+from orchestrator.config.task import TaskSettings
 from orchestrator.config.workspace import WorkspaceSettings
 from orchestrator.errors import ConfigError
 
@@ -37,6 +39,8 @@ class SandboxConfig(Section):
     """A shipped profile ("default" or "debug"), or the path of a profile of your own."""
     trust_project_settings: bool = False
     """Let the workspace's own hooks, permission rules, variables and .mcp.json take effect."""
+    environment: Environment = Environment()
+    task: TaskSettings = TaskSettings()
     limits: Limits = Limits()
     workspace: WorkspaceSettings = WorkspaceSettings()
     network: Network = Network()
@@ -45,6 +49,14 @@ class SandboxConfig(Section):
     policy: PolicySettings = PolicySettings()
     records: RecordsSettings = RecordsSettings()
     kubernetes: KubernetesSettings = KubernetesSettings()
+
+    @model_validator(mode="after")
+    def _ports_differ(self) -> Self:
+        ports = [each.port for each in self.environment.services]
+        ports += [each.port for each in self.network.forwards]
+        if twice := [port for port in ports if ports.count(port) > 1]:
+            raise ValueError(f"port {twice[0]} is that of two services or forwards")
+        return self
 
     @classmethod
     def load(cls, path: str | PathLike[str] | None = None, **overrides: Any) -> Self:

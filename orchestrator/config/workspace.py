@@ -25,9 +25,8 @@ Glob = Annotated[str, AfterValidator(_inside_workspace)]
 class WorkspaceSettings(Section):
     """What goes into the sandbox and what comes back."""
 
-    storage: Literal["memory", "disk"] = "memory"
-    """Where /workspace is kept. "disk" is a volume, for projects too large for memory; on Docker,
-    limits.disk then bounds each file but not their sum."""
+    storage: Literal["auto", "memory", "disk"] = "auto"
+    """Where /workspace is kept. "auto" is disk if it would take a quarter of limits.memory."""
     include: Annotated[tuple[Glob, ...], OneOrMore] = ()
     """Globs of ignored files and secrets that go in all the same, such as ".env.test"."""
     exclude: Annotated[tuple[Glob, ...], OneOrMore] = ()

@@ -1,0 +1,1 @@
+"""What surrounds a project's files in a sandbox: variables, cached set-up and services."""
