@@ -4,6 +4,7 @@ A message is one line: what happened, why, and the command or setting that mends
 """
 
 from enum import StrEnum
+from typing import Self
 
 
 class Status(StrEnum):
@@ -43,6 +44,14 @@ class OrchestratorError(Exception):
     """The base of every error that this package raises on purpose."""
 
     status = Status.FAILED
+    run_id: str | None = None
+    """Set if a set-up step or a service failed: the run that has its log."""
+    output: str | None = None
+    """The start and the end of that log."""
+
+    def of_run(self, run_id: str, output: str, message: str = "") -> Self:
+        self.run_id, self.output, self.args = run_id, output, (message or str(self),)
+        return self
 
 
 class ConfigError(OrchestratorError):

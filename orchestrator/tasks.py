@@ -4,12 +4,14 @@ A cancellation stays in force until its block ends, so each later `await` raises
 that must wait for something does that inside `shielded`.
 """
 
+import fcntl
+import itertools
 import logging
 import math
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
 from functools import partial
-from typing import ParamSpec, TypeVar
+from typing import IO, ParamSpec, TypeVar
 
 import anyio
 from anyio.abc import TaskGroup
@@ -54,6 +56,17 @@ def shielded(seconds: float = math.inf) -> anyio.CancelScope:
 async def in_thread(work: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
     """Once `work` has begun, a cancellation waits for it."""
     return await anyio.to_thread.run_sync(partial(work, *args, **kwargs))
+
+
+async def lock(file: IO[bytes], on_wait: Callable[[], object] = lambda: None) -> None:
+    """Wait for the file's lock, which lasts until it is closed. A thread could not be cancelled."""
+    for attempt in itertools.count():
+        with suppress(BlockingIOError):
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            return
+        if not attempt:
+            on_wait()
+        await anyio.sleep(0.05)
 
 
 def stage(name: str) -> None:

@@ -6,11 +6,13 @@ the values of the `backend` setting registers it, and only the one that is chose
 
 import importlib
 from contextlib import AbstractAsyncContextManager
+from dataclasses import replace
 
 from orchestrator.backends.base import Backend, Container, Launch
 from orchestrator.config import SandboxConfig
 from orchestrator.errors import ConfigError
 from orchestrator.guard.isolation.wanted import Wanted
+from orchestrator.layout import KIT_PYTHON
 
 
 def chosen(config: SandboxConfig) -> Backend:
@@ -26,17 +28,25 @@ def chosen(config: SandboxConfig) -> Backend:
 
 def wanted(config: SandboxConfig, what: Launch) -> Wanted:
     """All that a back end is told of a sandbox."""
-    return Wanted(
+    sandbox = Wanted(
         command=tuple(what.command),
         lifetime=what.lifetime,
         image=config.image,
         runtime=config.runtime,
         seccomp=config.seccomp,
         limits=config.limits,
-        workspace_on_disk=config.workspace.storage == "disk",
+        workspace_on_disk=config.workspace.storage == "disk" and not what.service,
+        packages=tuple(sorted(set(config.environment.packages))),
     )
+    if not (service := what.service):
+        return sandbox
+    sandbox = replace(sandbox, writable=tuple(dict.fromkeys(["/run", *service.writable])))
+    if not service.image:
+        return sandbox
+    command = (*KIT_PYTHON, *what.command[1:])
+    return replace(sandbox, command=command, plain_image=service.image, user=service.user)
 
 
 def launch(config: SandboxConfig, what: Launch) -> AbstractAsyncContextManager[Container]:
     """A container for the length of a block. See `Backend.launch`."""
-    return chosen(config).launch(wanted(config, what))
+    return chosen(config).launch(wanted(config, what), what.layer)

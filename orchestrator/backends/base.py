@@ -4,18 +4,37 @@ import functools
 import logging
 from abc import ABC, abstractmethod
 from contextlib import AbstractAsyncContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Literal, Protocol
 
 from anyio.abc import ByteStream
 
 from orchestrator.config import SandboxConfig
 from orchestrator.config.base import MIB
+from orchestrator.config.environment import Service
 from orchestrator.config.limits import Limits
 from orchestrator.errors import LimitError, OrchestratorError, Status
 from orchestrator.guard.isolation.wanted import Wanted
 
 log = logging.getLogger(__name__)
+
+
+class Layer(Protocol):
+    """Files that the workspace and the home folder can start from: a tar archive, from the root."""
+
+    @property
+    def name(self) -> str:
+        """Stands for its content and for whom it was made."""
+
+    @property
+    def size(self) -> int: ...
+
+    @property
+    def record(self) -> Path:
+        """A file that is there for as long as it is. Whoever makes a copy may lock that."""
+
+    async def send(self, stream: ByteStream) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -25,6 +44,19 @@ class Launch:
     command: list[str]
     lifetime: float
     """Seconds after which the container is rubbish, whoever still uses it."""
+    layer: Layer | None = None
+    """For a back end that `shares_layers`."""
+    service: Service | None = None
+
+
+@dataclass(frozen=True)
+class ImageSettings:
+    """What the image would have its program started with. Nothing gets it but from the host."""
+
+    variables: dict[str, str] = field(default_factory=dict)
+    folder: str = "/"
+    entrypoint: tuple[str, ...] = ()
+    command: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -55,6 +87,16 @@ class Container(Protocol):
     def limits(self) -> Limits:
         """Those in force, which are lower than the settings on an engine that has less."""
 
+    @property
+    def image_settings(self) -> ImageSettings: ...
+
+    @property
+    def has_layer(self) -> bool:
+        """Whether it starts from the layer that it was launched with. If not, copy that in."""
+
+    async def overflow(self) -> LimitError:
+        """Returns once a workspace on disk is past its limit, unless the back end sees to that."""
+
     async def diagnose(self) -> OrchestratorError | None:
         """What the engine knows of a fault: out of memory, killed, evicted, engine gone.
 
@@ -81,7 +123,9 @@ class Backend(ABC):
     """For where the engine is and how to use it. What a sandbox may do comes only as `Wanted`."""
 
     @abstractmethod
-    def launch(self, wanted: Wanted) -> AbstractAsyncContextManager[Container]:
+    def launch(
+        self, wanted: Wanted, layer: Layer | None = None
+    ) -> AbstractAsyncContextManager[Container]:
         """Entering starts a container or leaves nothing, also when a scope is cancelled.
 
         Leaving, in the same task, removes it and its storage. That is shielded and bounded in
@@ -91,6 +135,15 @@ class Backend(ABC):
     @abstractmethod
     async def collect(self, dry_run: bool) -> list[str]:
         """For `gc`: remove what no live run uses. One line for each thing that goes, or would."""
+
+    async def image_digest(self, wanted: Wanted) -> str:
+        """The `Isolation.image_digest` that a launch would have now."""
+        async with self.launch(wanted) as trial:
+            return trial.isolation.image_digest
+
+    async def shares_layers(self) -> bool:
+        """Whether a container can start from a layer, and write over it, with no copy made."""
+        return False
 
     async def examine(self) -> list[Check]:
         """For `doctor`: what can be checked before a sandbox is started."""

@@ -24,6 +24,7 @@ _COMMANDS = {
     "spawn": "spawn:spawn",
     "runs": "runs:runs",
     "show": "runs:show",
+    "logs": "logs:logs",
     "diff": "changes:diff",
     "apply": "changes:apply",
     "report": "report:report",

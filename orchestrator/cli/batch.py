@@ -2,13 +2,21 @@
 
 from __future__ import annotations
 
+import logging
 import sys
 from typing import TYPE_CHECKING
 
 import click
 
 from orchestrator.cli import advice, output
-from orchestrator.cli.options import json_flag, with_include, with_principal, with_sandbox_config
+from orchestrator.cli.options import (
+    json_flag,
+    with_include,
+    with_principal,
+    with_sandbox_config,
+    with_task,
+    with_variables,
+)
 from orchestrator.errors import Status
 from orchestrator.text import one_line
 
@@ -23,10 +31,11 @@ if TYPE_CHECKING:
 @click.option("--jobs", type=click.IntRange(min=1), default=4, metavar="N", help="Default: 4.")
 @click.option("--results", metavar="FILE", help="Default: NAME.results.jsonl, beside FILE.")
 @click.option("--budget", type=float, metavar="USD", help="The most that all tasks may spend.")
-@click.option("--model", metavar="NAME", help="Default: Claude Code's own choice.")
 @json_flag
 @with_sandbox_config
 @with_include
+@with_variables
+@with_task
 @with_principal
 def batch(
     config: SandboxConfig,
@@ -35,7 +44,6 @@ def batch(
     jobs: int,
     results: str | None,
     budget: float | None,
-    model: str | None,
     as_json: bool,
 ) -> None:
     """Run the tasks in a JSON Lines file. A rerun skips those that finished."""
@@ -58,8 +66,8 @@ def batch(
         output.note(f'Tasks with no "workspace" get none of your files: {empty} here.', "yellow")
 
     from orchestrator.fleet.batch import run_batch
-    from orchestrator.run.task import unattended
 
+    logging.getLogger("orchestrator.output").disabled = True  # many at once; `logs` has each
     results = results or str(Path(file).with_suffix(".results.jsonl"))
     statuses, cost = Counter[Status](), 0.0
 
@@ -81,7 +89,6 @@ def batch(
             run_batch(
                 file,
                 config,
-                unattended(model=model),
                 jobs=jobs,
                 results=results,
                 budget_usd=budget,

@@ -9,9 +9,11 @@ import click
 
 from orchestrator.cli.options import (
     json_flag,
+    usual_config,
     with_include,
     with_principal,
     with_sandbox_config,
+    with_variables,
     workspace_option,
 )
 
@@ -26,6 +28,7 @@ if TYPE_CHECKING:
 @json_flag
 @with_sandbox_config
 @with_include
+@with_variables
 @with_principal
 def exec_(
     config: SandboxConfig,
@@ -43,7 +46,7 @@ def exec_(
 
     async def work() -> int:
         attendant = Attendant(config.limits.output, capture=as_json)
-        asked = RunRequest(config, workspace_folder(workspace), principal)
+        asked = RunRequest(config, workspace_folder(workspace), principal, usual=usual_config())
         async with await open_run(asked) as live:
             code = await live.command(command, attendant.attend)
             live.egress.note_output(attendant.stderr_tail.decode(errors="replace"))

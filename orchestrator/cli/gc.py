@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 @json_flag
 @with_config
 def gc(config: SandboxConfig, dry_run: bool, as_json: bool) -> None:
-    """Remove containers, volumes, old images and stored files that no run needs."""
+    """Remove containers, volumes, old images, cached set-up and stored files that no run needs."""
     import anyio
 
     from orchestrator import backends
@@ -25,8 +25,12 @@ def gc(config: SandboxConfig, dry_run: bool, as_json: bool) -> None:
     from orchestrator.errors import OrchestratorError
     from orchestrator.records.runs import RunStore
     from orchestrator.records.wording import size
+    from orchestrator.store import setups
 
-    lines = anyio.run(backends.chosen(config).collect, dry_run)
+    # First, so that the engine's copies of these go too.
+    trimmed = setups.trim(config.environment.cache_size, dry_run=dry_run)
+    lines = [f"set-up {key[:16]}, {size(taken)}: {why}" for key, taken, why in trimmed]
+    lines += anyio.run(backends.chosen(config).collect, dry_run)
     fault = None
     try:
         if not dry_run and (freed := RunStore(config.records).sweep()):

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import functools
+import os
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import click
+
+from orchestrator.errors import ConfigError, OrchestratorError
 
 if TYPE_CHECKING:
     from orchestrator.config import SandboxConfig
@@ -39,11 +42,15 @@ def with_config(command: Command) -> Command:
 
 
 def with_sandbox_config(command: Command) -> Command:
-    """Like `with_config`, with the flags of the commands that start a sandbox."""
+    """Like `with_config`, with the flags of the commands that start a sandbox.
+
+    A command with a `resumed` argument also gets the settings that were particular to that run.
+    """
 
     @_config_file
     @click.option("--runtime", metavar="NAME", help="The container runtime: runsc for gVisor.")
     @click.option("--image", metavar="NAME", help="An image made by `image build`.")
+    @click.option("--timeout", metavar="TIME", help="How long a run may last, such as 45m.")
     @click.option(
         "--allow-host",
         "hosts",
@@ -56,14 +63,47 @@ def with_sandbox_config(command: Command) -> Command:
         config_file: str | None,
         runtime: str | None,
         image: str | None,
+        timeout: str | None,
         hosts: tuple[str, ...],
         **arguments: Any,
     ) -> None:
-        flags = {key: value for key, value in [("runtime", runtime), ("image", image)] if value}
+        given = {"runtime": runtime, "image": image, "limits": timeout and {"timeout": timeout}}
+        flags = {key: value for key, value in given.items() if value}
         config = _load(config_file, **flags)
+        if "resumed" in arguments:
+            config = _inherit(config, arguments["resumed"], config_file, flags)
         if hosts:
             allowed = [*config.network.allow, *hosts]
             config = config.changed(network={"mode": "proxy", "allow": allowed})
+        command(config=config, **arguments)
+
+    return wrapper
+
+
+def with_variables(command: Command) -> Command:
+    """Add `--env`, below `with_sandbox_config`."""
+
+    @click.option(
+        "--env",
+        "variables",
+        metavar="NAME[=VALUE]",
+        multiple=True,
+        help="Set this variable inside; with no value, to the host's. May be repeated.",
+    )
+    @functools.wraps(command)
+    def wrapper(config: SandboxConfig, variables: tuple[str, ...], **arguments: Any) -> None:
+        from orchestrator.cli import output
+        from orchestrator.guard.variables import looks_secret
+
+        every = config.environment.variables | dict(map(_variable, variables))
+        if variables:
+            config = config.changed(environment={"variables": every})
+        if suspects := [name for name, value in every.items() if looks_secret(name, value)]:
+            output.note(
+                f"{', '.join(suspects)} looks like a secret. The agent can read it, and the run's "
+                "folder keeps it for `resume`. A real one belongs in a network rule's credential.",
+                "yellow",
+            )
         command(config=config, **arguments)
 
     return wrapper
@@ -87,6 +127,30 @@ def with_include(command: Command) -> Command:
     return wrapper
 
 
+def with_task(command: Command) -> Command:
+    """Add the flags for `[task]` that `batch` shares with `run`, below `with_sandbox_config`."""
+
+    @click.option("--model", metavar="NAME", help="Default: Claude Code's own choice.")
+    @click.option(
+        "--mcp-config", metavar="FILE", help="Give the agent the MCP servers in this file."
+    )
+    @functools.wraps(command)
+    def wrapper(config: SandboxConfig, mcp_config: str | None, **arguments: Any) -> None:
+        task = {key: arguments.pop(key, None) for key in ("model", "setup", "check", "max_turns")}
+        task["mcp_config"] = mcp_config and os.path.abspath(mcp_config)
+        given = {key: value for key, value in task.items() if value is not None}
+        command(config=config.changed(task=given), **arguments)
+
+    return wrapper
+
+
+def usual_config() -> SandboxConfig:
+    """What a command has with no flag, file or variable named."""
+    from orchestrator.config import SandboxConfig, sources
+
+    return sources.usual(SandboxConfig)
+
+
 def with_principal(command: Command) -> Command:
     """Add `--user` and `--tenant`, and give the command a `principal` argument."""
 
@@ -107,3 +171,27 @@ def _load(file: str | None, **overrides: Any) -> SandboxConfig:
     from orchestrator.config import SandboxConfig
 
     return SandboxConfig.load(file, **overrides)
+
+
+def _inherit(
+    config: SandboxConfig, run: str, file: str | None, flags: dict[str, Any]
+) -> SandboxConfig:
+    from orchestrator.cli import output
+    from orchestrator.config import sources
+    from orchestrator.records.runs import RunStore
+    from orchestrator.run import inheritance
+
+    try:
+        record = RunStore(config.records).find(run)
+    except OrchestratorError:
+        return config  # the run says so, in the form that was asked for
+    if inherited := inheritance.of(record):
+        output.note(f"Going on with the settings of run {record.id}: {', '.join(inherited)}.")
+    return sources.load(type(config), file, flags, inherited)
+
+
+def _variable(given: str) -> tuple[str, str]:
+    name, has_value, value = given.partition("=")
+    if not has_value and name not in os.environ:
+        raise ConfigError(f"--env {name} has no value, and the host has none. Write NAME=VALUE.")
+    return name, value if has_value else os.environ[name]

@@ -12,9 +12,12 @@ from orchestrator.cli import advice, output
 from orchestrator.cli.options import (
     Command,
     json_flag,
+    usual_config,
     with_include,
     with_principal,
     with_sandbox_config,
+    with_task,
+    with_variables,
     workspace_option,
 )
 from orchestrator.cli.prompt import compose, warn_of_unread_stdin
@@ -48,7 +51,7 @@ def _task_options(command: Command) -> Command:
             multiple=True,
             help="Also bring back these ignored files. May be repeated.",
         ),
-        click.option("--model", metavar="NAME", help="Default: Claude Code's own choice."),
+        click.option("--budget", type=float, metavar="USD", help="The most that it may spend."),
         click.option("--max-turns", type=click.IntRange(min=1), metavar="N", help="Then stop."),
         json_flag,
     ]
@@ -63,6 +66,8 @@ def _task_options(command: Command) -> Command:
 @_task_options
 @with_sandbox_config
 @with_include
+@with_variables
+@with_task
 @with_principal
 def run(config: SandboxConfig, principal: Principal, workspace: str | None, **task: Any) -> None:
     """Run one task in a sandbox. With - as PROMPT, read it from stdin."""
@@ -72,29 +77,29 @@ def run(config: SandboxConfig, principal: Principal, workspace: str | None, **ta
 
 
 @click.command()
-@click.argument("run")
+@click.argument("resumed", metavar="RUN")
 @click.argument("prompt")
 @_task_options
 @with_sandbox_config
 @with_include
-def resume(config: SandboxConfig, run: str, **task: Any) -> None:
-    """Carry on a run's files and conversation in a new sandbox."""
+@with_variables
+@with_task
+def resume(config: SandboxConfig, resumed: str, **task: Any) -> None:
+    """Carry on a run's files, conversation and settings in a new sandbox."""
     from orchestrator.run.plan import RunRequest
 
     if click.get_current_context().params["include"]:
         output.note("A resumed run has its own files, so --include copies none in.", "yellow")
-    _perform(lambda: RunRequest(config, resume=run), **task)
+    _perform(lambda: RunRequest(config, resume=resumed), **task)
 
 
 def _perform(
     make_request: Callable[[], RunRequest],
     prompt: str,
     attachments: tuple[str, ...],
-    setup: str | None,
-    check: str | None,
     artifacts: tuple[str, ...],
+    budget: float | None,
     as_json: bool,
-    **agent: Any,
 ) -> None:
     import warnings
     from dataclasses import replace
@@ -106,7 +111,7 @@ def _perform(
     from orchestrator.run.task import Outcome, UnattendedTask, unattended
     from orchestrator.tasks import task_group
 
-    progress, task = Progress(), None
+    progress, task, agent = Progress(), None, dict[str, Any]()
     stdin_settled = "-" in (prompt, *attachments)
     if sys.stdin and sys.stdin.isatty() and sys.stderr.isatty():
         agent["can_use_tool"] = progress.ask
@@ -117,7 +122,7 @@ def _perform(
         await upstream.prepare(asked.config.gateway)  # a missing key should not wait for an image
         async with task_group() as tasks:
             # The SDK is imported while the container starts.
-            importing = tasks.start_soon(blocking, lambda: unattended(**agent))
+            importing = tasks.start_soon(blocking, lambda: unattended(asked.config.task, **agent))
             async with await open_run(asked) as live:
                 options = await importing
                 if not (live.plan.workspace or asked.resume):
@@ -128,10 +133,11 @@ def _perform(
 
     try:
         asked = make_request()
-        config = _with_artifacts(asked.config, artifacts)
+        config = _with_flags(asked.config, artifacts, budget)
         text = compose(prompt, attachments, config.gateway.request_size)
-        task = UnattendedTask(text, setup=setup, check=check)
-        until_interrupted(work(replace(asked, config=config, on_event=progress.on_event), task))
+        task = UnattendedTask(text, setup=config.task.setup, check=config.task.check)
+        asked = replace(asked, config=config, on_event=progress.on_event, usual=usual_config())
+        until_interrupted(work(asked, task))
         outcome = task.outcome()
     except OrchestratorError as error:
         outcome = task.outcome(error) if task else Outcome(None, error.status, error=str(error))
@@ -145,8 +151,10 @@ def _perform(
     sys.exit(outcome.status.exit_code)
 
 
-def _with_artifacts(config: SandboxConfig, globs: tuple[str, ...]) -> SandboxConfig:
-    return config.changed(workspace={"artifacts": [*config.workspace.artifacts, *globs]})
+def _with_flags(config: SandboxConfig, globs: tuple[str, ...], usd: float | None) -> SandboxConfig:
+    artifacts = [*dict.fromkeys([*config.workspace.artifacts, *globs])]
+    budget = {} if usd is None else {"run_usd": str(usd)}
+    return config.changed(workspace={"artifacts": artifacts}, budget=budget)
 
 
 def _report(outcome: Outcome, totals: str, as_json: bool, had_workspace: bool) -> None:
@@ -162,8 +170,6 @@ def _report(outcome: Outcome, totals: str, as_json: bool, had_workspace: bool) -
 
 
 def _summarise(outcome: Outcome, totals: str, had_workspace: bool) -> None:
-    if outcome.output:
-        output.note(outcome.output.rstrip())
     if run_id := outcome.run_id:
         done = outcome.status == Status.DONE
         output.note(f"{outcome.status.replace('_', ' ')}: {totals}", "green" if done else "red")
@@ -175,3 +181,5 @@ def _summarise(outcome: Outcome, totals: str, had_workspace: bool) -> None:
             advice.next_steps(run_id, had_workspace=had_workspace)
     if outcome.error:
         output.note(f"error: {one_line(outcome.error)}")
+    if outcome.output and outcome.status != Status.DONE and "logs" not in (outcome.error or ""):
+        output.note(f"What it printed: orchestrator logs {outcome.run_id}")

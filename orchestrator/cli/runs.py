@@ -71,7 +71,7 @@ def show(config: SandboxConfig, run: str, as_json: bool) -> None:
 
     shown = Overview(record := RunStore(config.records).find(run))
     if as_json:
-        output.print_json(shown.as_json())
+        output.print_json(shown.as_json() | {"logs": shown.logs()})
     else:
         output.result(shown.text())
     if record.is_here:

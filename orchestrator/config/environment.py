@@ -6,7 +6,7 @@ from typing import Annotated, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from orchestrator.config.base import Duration, Names, OneOrMore, Section
+from orchestrator.config.base import GIB, Duration, Names, OneOrMore, Section, Size
 from orchestrator.config.network import Host, NetworkRule, Port
 from orchestrator.config.workspace import Glob
 
@@ -95,6 +95,8 @@ class Service(Section):
     """In place of the image's entry point. Kubernetes cannot read an image's own."""
     variables: AnyVariables = Field(default_factory=dict)
     """On top of the image's own. `environment.variables` do not reach a service."""
+    user: Text | None = None
+    """A user of `image`, by name or id. Unset: the image's own or, if that is root, id 1000."""
     writable: Annotated[tuple[Annotated[str, AfterValidator(_folder)], ...], OneOrMore] = ()
     """Empty folders in memory, besides /tmp, /run, the home folder and the image's volumes."""
     start_timeout: Duration = 60
@@ -104,6 +106,8 @@ class Service(Section):
     def _runs_something(self) -> Self:
         if not (self.image or self.command or self.entrypoint):
             raise ValueError("give it a command, an image or both")
+        if self.user and not self.image:
+            raise ValueError("the run's own image has one user; leave `user` out")
         return self
 
 
@@ -118,6 +122,8 @@ class Environment(Section):
     """Steps that run once, in order."""
     services: tuple[Service, ...] = ()
     """Servers that start with each run and end with it."""
+    cache_size: Size = 20 * GIB
+    """What the host keeps of all set-up. Past it, what was used longest ago goes."""
 
     @model_validator(mode="after")
     def _names_differ(self) -> Self:

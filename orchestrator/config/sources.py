@@ -25,14 +25,39 @@ Model = TypeVar("Model", bound=BaseModel)
 Settings = dict[str, Any]
 
 
-def load(model: type[Model], path: str | os.PathLike[str] | None, overrides: Settings) -> Model:
-    files = [user_config_file()] if user_config_file().exists() else []
+def load(
+    model: type[Model],
+    path: str | os.PathLike[str] | None,
+    overrides: Settings,
+    inherited: Settings | None = None,
+) -> Model:
+    """`inherited` is weaker than all but the user's own file."""
+    layers = [*_users_own(), ("the settings of the run that is resumed", inherited or {})]
     if named := path or os.environ.get("ORCHESTRATOR_CONFIG"):
-        files.append(Path(named).expanduser())
-    layers = [(str(file), _read(file)) for file in files]
-    layers += [*_variables(model), ("settings", overrides)]
+        layers.append((str(file := Path(named).expanduser()), _read(file)))
+    return _validated(model, [*layers, *_variables(model), ("settings", overrides)])
+
+
+def usual(model: type[Model]) -> Model:
+    """From the user's own file alone. If that is not whole by itself, the defaults."""
+    with suppress(ConfigError):
+        return _validated(model, [*_users_own(), ("settings", {})])
+    return model()
+
+
+def nested(key: str, value: Any) -> Settings:
+    """`limits.memory` as a table in a table."""
+    section, _, rest = key.partition(".")
+    return {section: nested(rest, value) if rest else value}
+
+
+def _users_own() -> list[tuple[str, Settings]]:
+    return [(str(file), _read(file))] if (file := user_config_file()).exists() else []
+
+
+def _validated(model: type[Model], layers: list[tuple[str, Settings]]) -> Model:
     try:
-        return model.model_validate(reduce(_merge, (settings for _, settings in layers)))
+        return model.model_validate(reduce(merge, (settings for _, settings in layers)))
     except ValidationError as error:
         raise ConfigError(f"{_blame(model, layers, error)}: {explain(error)}") from None
 
@@ -54,7 +79,7 @@ def _read(file: Path) -> Settings:
         if len(data) > MAX_FILE_BYTES:
             raise ConfigError(f"{file} is larger than the 1 MiB that a config file may be.")
         text = data.decode("utf-8-sig")
-        return tomllib.loads(text)
+        return _with_whole_paths(tomllib.loads(text), file.absolute().parent)
     except OSError as error:
         raise ConfigError(
             f"Cannot read the config file {file}: {error.strerror}. `orchestrator init` writes one."
@@ -63,6 +88,13 @@ def _read(file: Path) -> Settings:
         raise ConfigError(f"{file} is not UTF-8 text. Save it as UTF-8.") from None
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise ConfigError(f"{file} is not valid TOML: {error}.{_look_alike(text, error)}") from None
+
+
+def _with_whole_paths(settings: Settings, folder: Path) -> Settings:
+    match settings:
+        case {"task": {"mcp_config": str(path)}}:
+            return merge(settings, nested("task.mcp_config", folder / os.path.expanduser(path)))
+    return settings
 
 
 def _look_alike(text: str, error: Exception) -> str:
@@ -86,9 +118,7 @@ def _variables(model: type[BaseModel]) -> Iterator[tuple[str, Settings]]:
     for name, (key, field) in known.items():
         if text := os.environ.get(_PREFIX + name):
             value: Any = _list(text) if get_origin(field.annotation) is tuple else text
-            for part in reversed(key.split(".")):
-                value = {part: value}
-            yield _PREFIX + name, value
+            yield _PREFIX + name, nested(key, value)
 
 
 def _list(text: str) -> object:
@@ -99,12 +129,12 @@ def _list(text: str) -> object:
     return items(text)
 
 
-def _merge(weaker: Settings, stronger: Settings) -> Settings:
+def merge(weaker: Settings, stronger: Settings) -> Settings:
     """Tables merge key by key. Any other value, a list too, is replaced whole."""
     merged = dict(weaker)
     for key, value in stronger.items():
         both_tables = isinstance(value, dict) and isinstance(merged.get(key), dict)
-        merged[key] = _merge(merged[key], value) if both_tables else value
+        merged[key] = merge(merged[key], value) if both_tables else value
     return merged
 
 
@@ -115,7 +145,7 @@ def _blame(
     first = error.errors(include_input=False, include_context=False)[0]
     merged: Settings = {}
     for name, settings in layers[:-1]:
-        merged = _merge(merged, settings)
+        merged = merge(merged, settings)
         try:
             model.model_validate(merged)
         except ValidationError as earlier:

@@ -49,7 +49,8 @@ async def run_batch(
     )
     if jobs < 1:
         raise ConfigError(f"jobs must be at least 1, not {jobs}.")
-    config, options = config or SandboxConfig.load(), options or unattended()
+    config = config or SandboxConfig.load()
+    options = options or unattended(config.task)
     if not options.env.keys() & {"ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN"}:
         await runloop.call(upstream.prepare(config.gateway))  # one error, not one for each task
     with ResultsFile(Path(results) if results else None) as file:
@@ -102,10 +103,13 @@ class _Batch:
         )(self._attempt, task)
 
     async def _attempt(self, task: Task) -> Status:
-        attempt, error = UnattendedTask(task.prompt, setup=task.setup, check=task.check), None
+        usual, error = self.config.task, None
+        setup = usual.setup if task.setup is None else task.setup
+        check = usual.check if task.check is None else task.check
+        attempt = UnattendedTask(task.prompt, setup=setup, check=check)
         try:
             workspace = workspace_folder(task.workspace or self.options.cwd)
-            command = None if task.setup else command_for(self.options, workspace, self.config)
+            command = None if setup else command_for(self.options, workspace, self.config)
             asked = RunRequest(self.config, workspace, task.principal or self.principal)
             live = await runloop.keep(open_run(asked, command), LiveRun.interrupt)
             await attempt.perform(live, self.options)

@@ -21,7 +21,7 @@ from orchestrator.records.runs import RunStore
 from orchestrator.run import runloop
 from orchestrator.run.plan import workspace_folder
 from orchestrator.run.sandbox import Sandbox
-from orchestrator.run.spare import Spare
+from orchestrator.run.spare import Claim, Spare
 from orchestrator.tasks import Signal, background, in_thread, shielded, task_group
 
 log = logging.getLogger(__name__)
@@ -39,6 +39,7 @@ class SandboxPool:
     With `workspace`, each holds a copy of that folder as it was when the sandbox started. A client
     whose options would give the binary other arguments gets a new agent, which takes longer.
     Hooks and the functions behind tools are not arguments, so they may differ freely.
+    Cached set-up is one tenant's own. That of `tenant` is put in ahead, and others start cold.
     """
 
     def __init__(
@@ -48,6 +49,7 @@ class SandboxPool:
         *,
         size: int = 4,
         workspace: str | PathLike[str] | None = None,
+        tenant: str | None = None,
     ) -> None:
         if size < 1:
             raise ConfigError(f"A pool's size must be at least 1, not {size}.")
@@ -55,7 +57,7 @@ class SandboxPool:
         self._config = config or SandboxConfig.load()
         self._workspace = workspace_folder(workspace or options.cwd)
         self._command = command_for(options, self._workspace, self._config)
-        self._size = size
+        self._size, self._tenant = size, tenant
         self._idle: list[Spare] = []
         self._keeping: anyio.CancelScope | None = None  # while the pool is open
         self._process: int | None = None  # until its last sandbox is gone
@@ -133,8 +135,8 @@ class SandboxPool:
         if self._process != os.getpid():
             raise ConfigError("This pool was opened before a fork. Open one in each process.")
 
-    def _claim(self) -> Spare | None:
-        spare = next((spare for spare in self._idle if spare.container.guest.alive), None)
+    def _claim(self, fits: Callable[[Spare], bool]) -> Spare | None:
+        spare = next((s for s in self._idle if s.container.guest.alive and fits(s)), None)
         if spare:
             self._idle.remove(spare)
             self._changed.notify()
@@ -158,7 +160,7 @@ class SandboxPool:
             retry=tenacity.retry_if_exception_type(Exception),
             before_sleep=self._note_fault,
         )
-        wanted = (self._config, self._workspace, self._command, _IDLE_SECONDS)
+        wanted = (self._config, self._workspace, self._tenant, self._command, _IDLE_SECONDS)
         while True:
             await self._offer(await retrying(Spare.start, *wanted))
             await anyio.sleep(_REFILL_DELAY)
@@ -187,9 +189,9 @@ class SandboxPool:
 
 
 class _PooledSandbox(Sandbox):
-    def __init__(self, claim: Callable[[], Spare | None], *given: Any, **named: Any) -> None:
+    def __init__(self, claim: Claim, *given: Any, **named: Any) -> None:
         super().__init__(*given, **named)
         self._from_pool = claim
 
-    def _claim(self) -> Spare | None:
-        return self._from_pool()
+    def _claim(self, fits: Callable[[Spare], bool]) -> Spare | None:
+        return self._from_pool(fits)

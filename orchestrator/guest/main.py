@@ -14,6 +14,7 @@ import select
 from orchestrator.wire.frames import (
     ACCEPT,
     CLOSE,
+    CONNECT,
     CREDIT,
     DATA,
     END,
@@ -67,6 +68,7 @@ class Copier:
         self.host_ended = False
         self.ended = False  # towards the host; whatever else the source gives is thrown away
         self.exited = False
+        self.connecting = False
         for descriptor in (source, sink):
             if descriptor >= 0:
                 os.set_blocking(descriptor, False)
@@ -134,9 +136,6 @@ class Copier:
 
 class FirstProcess:
     def __init__(self) -> None:
-        # Tools that the agent installs with pip land in the home folder.
-        path = os.path.expanduser("~/.local/bin:") + os.environ.get("PATH", os.defpath)
-        self.environment = {**os.environ, "PATH": path}
         self.streams: dict[int, Copier] = {}
         self.listeners: dict[int, _socket.socket] = {}
         self.groups: dict[int, int] = {}  # stream: process id
@@ -169,7 +168,9 @@ class FirstProcess:
         events = dict.fromkeys(always, select.POLLIN)
         timeout = None
         for stream in self.streams.values():
-            if stream.wants_to_read():
+            if stream.connecting:
+                events[stream.source] = select.POLLOUT
+            elif stream.wants_to_read():
                 events[stream.source] = select.POLLIN
                 if stream.exited and not stream.ended:
                     timeout = 0
@@ -181,6 +182,10 @@ class FirstProcess:
         return {descriptor for descriptor, _ in poll.poll(timeout)}
 
     def move(self, stream: Copier, ready: "set[int]") -> None:
+        if stream.connecting:
+            if stream.source in ready or stream.host_ended:
+                self.finish_connecting(stream)
+            return
         if stream.unwritten and stream.sink in ready:
             stream.write()
         draining = stream.exited and not stream.ended
@@ -195,6 +200,8 @@ class FirstProcess:
         stream = self.streams.get(stream_id)
         if kind == SPAWN:
             self.spawn(stream_id, *marshal.loads(payload))
+        elif kind == CONNECT:
+            self.connect(stream_id, *marshal.loads(payload))
         elif kind == LISTEN:
             self.listen(number(payload))
         elif kind == SIGNAL and stream_id == EVERYONE:
@@ -210,7 +217,7 @@ class FirstProcess:
             stream.write()
 
     def spawn(self, stream: int, argv: "list[str]", variables: "dict[str, str]", cwd: str) -> None:
-        environment = {**self.environment, **variables}
+        environment = {**os.environ, **variables}
         (stdin, to_stdin), (from_stdout, stdout), (from_stderr, stderr) = (
             os.pipe() for _ in range(3)
         )
@@ -266,19 +273,52 @@ class FirstProcess:
             select.select([], [], [], 0.02)
             self.reap()
 
+    def connect(self, stream: int, address: str, port: int) -> None:
+        try:
+            socket = _socket.socket(_socket.AF_INET6 if ":" in address else _socket.AF_INET)
+        except OSError:
+            send(encode(CLOSE, stream))
+            return
+        socket.setsockopt(_socket.IPPROTO_TCP, _socket.TCP_NODELAY, 1)
+        self.streams[stream] = Copier(stream, socket.fileno(), socket.fileno(), socket)
+        self.streams[stream].connecting = True
+        socket.connect_ex((address, port))
+
+    def finish_connecting(self, stream: Copier) -> None:
+        assert stream.socket
+        stream.connecting = False
+        try:  # TCP lets a socket connect to itself
+            is_open = stream.socket.getpeername() != stream.socket.getsockname()
+        except OSError:
+            is_open = False
+        if stream.host_ended or not is_open:
+            send(encode(CLOSE, stream.id))
+            del self.streams[stream.id]
+            stream.socket.close()
+        else:
+            stream.credit -= 1
+            send(encode(DATA, stream.id, b"+"))
+
     def listen(self, port: int) -> None:
-        listener = _socket.socket()
-        listener.bind(("127.0.0.1", port))
-        listener.listen(512)
-        listener.setblocking(False)
-        self.listeners[listener.fileno()] = listener
+        """Some clients take localhost for ::1 alone, where there is one."""
+        for family, address in (_socket.AF_INET, "127.0.0.1"), (_socket.AF_INET6, "::1"):
+            try:
+                listener = _socket.socket(family)
+                listener.bind((address, port))
+            except OSError:
+                if family == _socket.AF_INET:
+                    raise
+                return
+            listener.listen(512)
+            listener.setblocking(False)
+            self.listeners[listener.fileno()] = listener
 
     def accept(self, listener: _socket.socket) -> None:
         try:
             descriptor, _ = listener._accept()  # type: ignore[attr-defined]
         except OSError:
             return
-        socket = _socket.socket(_socket.AF_INET, _socket.SOCK_STREAM, 0, descriptor)
+        socket = _socket.socket(listener.family, _socket.SOCK_STREAM, 0, descriptor)
         socket.setsockopt(_socket.IPPROTO_TCP, _socket.TCP_NODELAY, 1)
         self.last_stream += 2
         self.streams[self.last_stream] = Copier(self.last_stream, descriptor, descriptor, socket)

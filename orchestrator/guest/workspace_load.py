@@ -81,6 +81,15 @@ def stream(size: int, keep: bytes | None, rows: list[tuple[bytes, int, int]]) ->
         os.chmod(path, mode & 0o777)
 
 
+def remove(path: bytes) -> None:
+    if os.path.isdir(path) and not os.path.islink(path):
+        import shutil
+
+        shutil.rmtree(path)
+    elif os.path.lexists(path):
+        os.unlink(path)
+
+
 def sign(tracked: list[tuple[bytes, int, bytes, bool]]) -> bytes:
     """Write git's index (gitformat-index(5)), and return a signature for each file in it."""
     statuses = [os.lstat(path) if present else None for path, _, _, present in tracked]
@@ -138,6 +147,9 @@ def main(root: str) -> None:
             for folder in arguments[0]:
                 if not os.path.isdir(folder):
                     os.mkdir(folder)
+        elif step == "remove":
+            for path in arguments[0]:
+                remove(path)
         elif step == "file":
             write(*arguments)
         elif step == "pack":

@@ -6,7 +6,9 @@ the audit event, and only then connect.
 
 import logging
 import os
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 
 import anyio
@@ -17,9 +19,10 @@ from orchestrator.config import SandboxConfig
 from orchestrator.config.hosts import Address, Target, address_of
 from orchestrator.config.spelling import warn
 from orchestrator.egress import http
+from orchestrator.egress.company import CompanyProxy
 from orchestrator.egress.http import STREAM_ERRORS, Exchange, end_to_end
 from orchestrator.errors import SandboxError
-from orchestrator.guard.network.destinations import BY_RULES, Destinations, DialPlan
+from orchestrator.guard.network.destinations import ALLOW_FLAG, BY_RULES, Destinations, DialPlan
 from orchestrator.guard.network.injection import Injection
 from orchestrator.guard.network.request import Origin, ProxyRequest, read_target, read_url
 from orchestrator.guard.verdict import Denied, Verdict
@@ -55,9 +58,12 @@ class Proxy:
         *,
         resolve: Resolver = system_resolver,
         connect: Connector = anyio.connect_tcp,
+        allow_by: str = ALLOW_FLAG,
     ) -> None:
-        self._destinations = Destinations(config.network)
+        self._destinations = Destinations(config.network, allow_by)
         self._dialler = Dialler(self._destinations, setup, resolve, connect)
+        # A company's proxy is for HTTP: a database's client on the host would not ask it either.
+        self._direct = replace(self._dialler, setup=replace(setup, company=CompanyProxy()))
         self._keyring = Keyring(config.network, run.trail.conceal)
         self._log = NetworkLog(run.trail)
         self._authority = setup.authority
@@ -80,12 +86,19 @@ class Proxy:
 
     async def serve(self, stream: ByteStream) -> None:
         """Serve one connection from the container. The caller closes the stream afterwards."""
+        await self._until_closed(partial(self._serve, stream, None))
+
+    async def forward(self, target: Target, stream: ByteStream) -> None:
+        """As `serve`, for a connection to the port of one of `network.forwards`."""
+        await self._until_closed(partial(self._forward, target, stream))
+
+    async def _until_closed(self, work: Callable[[], Awaitable[None]]) -> None:
         if self._closed:
             return
         with anyio.CancelScope() as scope:
             self._serving.add(scope)
             try:
-                await self._serve(stream, None)
+                await work()
             except SandboxError as error:
                 if not self._warned:
                     self._warned = True
@@ -132,6 +145,21 @@ class Proxy:
             await http.serve(stream, answer, malformed)
         finally:
             await _hang_up(kept)
+
+    async def _forward(self, target: Target, client: ByteStream) -> None:
+        seen = RequestSoFar("TCP", target)
+        try:
+            verdict = _obey(self._destinations.forward(target))
+            plan, _ = await self._direct.plan(Origin(target, tls=False))
+            self._log.allowed(seen, verdict.reason, plan.addresses)
+            server = await self._direct.open(plan, None)
+        except (Denied, NetworkFailure) as refusal:
+            self._log.refused(seen, refusal)
+            return
+        try:
+            await splice(client, server)
+        finally:
+            await anyio.aclose_forcefully(server)
 
     async def _request(
         self, exchange: Exchange, seen: RequestSoFar, tunnel: Origin | None, kept: _Kept

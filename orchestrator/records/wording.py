@@ -17,6 +17,13 @@ _MAIN_ARGUMENTS = ("command", "file_path", "notebook_path", "pattern", "url", "d
 _WORDS = {
     "run.started": ("Run started", "{workspace}"),
     "sandbox.ready": ("Sandbox ready", "{backend}, {runtime}"),
+    "setup.started": ("Set-up step {step}", "{command}"),
+    "setup.stored": ("Set-up step {step} stored", ""),
+    "setup.used": ("Set-up in place", "made by run {made_by}"),
+    "service.started": ("Service {name}", "{image} at localhost:{port}"),
+    "service.connection": ("Connection to {name}", ""),
+    "service.ended": ("Service {name} ended", "exit {exit_code}"),
+    "port.published": ("Port {port} published", "at 127.0.0.1:{host_port}"),
     "workspace.saved": ("First checkpoint", ""),
     "checkpoint.last": ("Last checkpoint", "{calls_saved} of {calls_made} calls"),
     "agent.prompt": ("Prompt", "{prompt}"),

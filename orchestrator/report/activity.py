@@ -16,7 +16,7 @@ MAX_STEPS = 1000  # and as many refusals again
 MAX_REQUESTS = 200  # likewise
 
 _MILESTONES = ("sandbox.ready", "workspace.loaded", "agent.prompt", "run.ended")
-_ROUTINE = ("run.started", "model.request", "model.reply", "network.request")
+_ROUTINE = ("run.started", "model.request", "model.reply", "network.request", "service.connection")
 _MAX_VERDICTS = 4  # for one call: the policy's, a hook's, a person's, and the gate's own
 
 

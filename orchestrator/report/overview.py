@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from orchestrator.errors import OrchestratorError
+from orchestrator.records import logs
 from orchestrator.records.runs import RunRecord
 from orchestrator.records.soundness import doubt_about
 from orchestrator.records.spending import note_of
@@ -17,6 +18,7 @@ COLUMNS = ("RUN", "STARTED", "STATUS", "USER", "COST", "FILES", "WORKSPACE", "PR
 
 _FILES_SHOWN = 20
 _FOLDER_WIDTH = 28
+_LOG_SHOWN = 1600
 _OPENING_EVENTS = 50  # what a run was for comes early in its trail, which may be long
 
 
@@ -81,10 +83,16 @@ class Overview:
             "Records": run.folder.is_dir() and run.folder,
         }
         lines = [f"{name:<11}{one_line(str(value))}" for name, value in facts.items() if value]
-        for name, text in [("Prompt", self._prompt), ("Result", run.result)]:
+        printed = [(f"Log: {name}", text) for name, text in self.logs().items()]
+        for name, text in [("Prompt", self._prompt), ("Result", run.result), *printed]:
             if text:  # indented, so that the agent's words cannot pass for the lines above
                 lines.append("\n    ".join([f"\n{name}", *text.split("\n")]))
         return "\n".join(lines)
+
+    def logs(self) -> dict[str, str]:
+        """The start and the end of each."""
+        found = logs.read(self._run.folder)
+        return {name: logs.in_brief(text, _LOG_SHOWN).rstrip() for name, text in found}
 
     def as_json(self) -> dict[str, Any]:
         run = self._run

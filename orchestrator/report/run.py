@@ -5,6 +5,7 @@ from typing import Literal, NamedTuple
 
 from orchestrator.errors import Status
 from orchestrator.guard.verdict import Verdict
+from orchestrator.records import logs
 from orchestrator.records.runs import RunRecord
 from orchestrator.records.soundness import Unverified
 from orchestrator.records.verify import read_events, verify
@@ -15,6 +16,7 @@ from orchestrator.report.page import render
 from orchestrator.workspace.changes import Changes, changes_of
 
 MAX_FILES = 1000
+_LOG_SHOWN = 40_000
 
 _REFUSABLE = {
     "tool.verdict": "tool call",
@@ -52,6 +54,7 @@ def run_report(run: RunRecord) -> str:
         activity=activity,
         headline=_headline(run, changes, {point.tone for point in points}),
         points=points,
+        logs=[(name, logs.in_brief(text, _LOG_SHOWN)) for name, text in logs.read(run.folder)],
         files=lay_out(changes),
         max_files=MAX_FILES,
     )

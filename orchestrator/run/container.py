@@ -6,32 +6,29 @@ makes, and reads nothing from an agent process that waits in it.
 
 import copy
 from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import asynccontextmanager
 from typing import TYPE_CHECKING, Self
 
-from anyio.abc import ByteStream
 from anyio.lowlevel import checkpoint
 
-from orchestrator import backends
 from orchestrator.agent.options.command import Command
-from orchestrator.backends.base import Container, Launch
+from orchestrator.backends.base import Container
 from orchestrator.config import SandboxConfig
 from orchestrator.egress import offline
+from orchestrator.environment import boot
 from orchestrator.errors import OrchestratorError
 from orchestrator.gateway import providers
 from orchestrator.guard.gate.protocol import build_validators
 from orchestrator.layout import GATEWAY_PORT, PROXY_PORT
 from orchestrator.tasks import stage
-from orchestrator.wire.guest import BOOT_COMMAND, Guest
+from orchestrator.wire.guest import Guest, refuse
 from orchestrator.wire.process import PipeEnded, Process
 from orchestrator.workspace.inbound.loading import Workspace, copy_in
 from orchestrator.workspace.inbound.source import Source
 
 if TYPE_CHECKING:
+    from orchestrator.environment.setup import Prepared
     from orchestrator.proxy.setup import Setup
-
-# A container outlives its run's time limit by this much, so that the work can still be saved.
-GRACE_SECONDS = 180
 
 
 class BootedContainer:
@@ -40,35 +37,40 @@ class BootedContainer:
     ) -> None:
         self.launched, self.guest, self.proxy = launched, guest, proxy
         self.workspace: Workspace | None = None
+        self.prepared: Prepared | None = None
         self._config = config
         self._waiting: tuple[Command, Process] | None = None
         self._copied: set[str] = set()
 
     @classmethod
     @asynccontextmanager
-    async def start(cls, config: SandboxConfig, *, idle_seconds: float = 0) -> AsyncIterator[Self]:
+    async def start(
+        cls, config: SandboxConfig, placement: boot.Placement, idle_seconds: float = 0
+    ) -> AsyncIterator[Self]:
         """It is removed when the block ends. `idle_seconds` is how long it may wait for a run."""
-        lifetime = idle_seconds + config.limits.timeout + GRACE_SECONDS
-        launching = backends.launch(config, Launch(BOOT_COMMAND, lifetime))
-        async with launching as launched, AsyncExitStack() as stack:
+        async with boot.booted(config, placement, idle_seconds) as (launched, guest):
             try:
-                booting = Guest.boot(launched.pipe, config.limits, lifetime=lifetime)
-                guest = await stack.enter_async_context(booting)
-                cut_off(guest)
-                guest.export(providers.in_use().environment(GATEWAY_PORT))
+                guest.listen(GATEWAY_PORT, refuse)
+                guest.listen(PROXY_PORT, refuse)
                 proxy = await _prepare_proxy(guest, config)
             except PipeEnded as error:  # a later one has been through `explain`
                 raise await launched.diagnose() or error from None
-            yield cls(config, launched, guest, proxy)
+            boot.export(guest, config.environment.variables)
+            guest.export(providers.in_use().environment(GATEWAY_PORT))
+            yield cls(placement.applied(config), launched, guest, proxy)
 
-    async def load(self, source: Source) -> Workspace:
+    async def load(self, source: Source, prepared: "Prepared | None" = None) -> None:
         stage("copy in")
         in_force = self._config.model_copy(update={"limits": self.launched.limits})
         try:
-            self.workspace = await Workspace.load(self.guest, source, in_force)
+            if prepared:
+                boot.require_image(self.launched, prepared.image)
+                await boot.restore(self.launched, self.guest, prepared.result)
+            names = prepared.result.names if prepared else None
+            self.workspace = await Workspace.load(self.guest, source, in_force, names)
         except OrchestratorError as error:
             raise await self.explain(error) from None
-        return self.workspace
+        self.prepared = prepared
 
     async def start_agent_ahead(self, command: Command) -> None:
         # Before its workspace is here it must wait, or it would miss CLAUDE.md and git's state.
@@ -98,11 +100,7 @@ class BootedContainer:
             self._waiting = None
 
     async def explain(self, error: OrchestratorError) -> OrchestratorError:
-        """The engine's account of a lost container, if it has a better one than `error`."""
-        if self.guest.alive:
-            return error
-        ended = await self.guest.wait_ended()
-        return ended if self.guest.breached else await self.launched.diagnose() or ended
+        return await boot.explain(self.launched, self.guest, error)
 
     async def _spawn(self, command: Command, more_arguments: list[str]) -> Process:
         for host_path, inside in command.copies.items():
@@ -112,17 +110,6 @@ class BootedContainer:
         for path, data in command.files.items():
             await self.guest.write_file(path, data)
         return await self.guest.spawn([*command.argv, *more_arguments], env=command.environment)
-
-
-def cut_off(guest: Guest) -> None:
-    """Close the connections that it has, and each that it makes from now on."""
-
-    async def hang_up(stream: ByteStream) -> None:
-        await stream.aclose()
-
-    guest.listen(GATEWAY_PORT, hang_up)
-    guest.listen(PROXY_PORT, hang_up)
-    guest.drop_connections()
 
 
 async def _prepare_proxy(guest: Guest, config: SandboxConfig) -> "Setup | None":

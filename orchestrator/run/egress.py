@@ -1,22 +1,25 @@
-"""A run's ways out: the model gateway and the proxy, which with the network off only says so."""
+"""A run's ways out: the model gateway, the proxy, forwards, services and published ports."""
 
 import logging
 import re
 from collections.abc import AsyncIterator, Mapping
-from contextlib import aclosing, asynccontextmanager
+from contextlib import AsyncExitStack, aclosing, asynccontextmanager
+from functools import partial
 from typing import TYPE_CHECKING
 
 from anyio.abc import ByteStream
 
 from orchestrator.config import SandboxConfig
+from orchestrator.config.hosts import Target
 from orchestrator.egress import offline
 from orchestrator.gateway.server import Gateway
 from orchestrator.layout import GATEWAY_PORT, PROXY_PORT
 from orchestrator.records.run import Run
-from orchestrator.run.container import BootedContainer, cut_off
+from orchestrator.run.container import BootedContainer
 from orchestrator.run.lifecycle import Lifecycle
 from orchestrator.run.plan import Plan
 from orchestrator.tasks import shielded
+from orchestrator.wire.guest import Guest
 
 if TYPE_CHECKING:
     from orchestrator.proxy.proxy import Proxy
@@ -37,13 +40,33 @@ async def open_egress(
     async with (
         Gateway(plan.config, record, life.stop, guest.memory) as gateway,
         aclosing(Egress(plan.config, record, container, gateway)) as egress,
+        AsyncExitStack() as ports,
     ):
-        guest.listen(PROXY_PORT, egress.serve_proxy)
-        guest.listen(GATEWAY_PORT, gateway.serve)
         try:
+            await _open_ports(ports, plan.config, record, guest, life)
+            for forward in plan.config.network.forwards:
+                guest.listen(forward.port, partial(egress.forward, Target.parse(forward.to)))
+            guest.listen(PROXY_PORT, egress.serve_proxy)
+            guest.listen(GATEWAY_PORT, gateway.serve)
             yield egress
         finally:
-            cut_off(guest)
+            guest.hang_up()
+
+
+async def _open_ports(
+    stack: AsyncExitStack, config: SandboxConfig, record: Run, guest: Guest, life: Lifecycle
+) -> None:
+    """Most runs have neither kind, and do not wait for the imports."""
+    if config.environment.services:
+        from orchestrator.environment import services
+
+        await stack.enter_async_context(services.running(config, record, guest, life.stop))
+    for pair in config.network.publish:
+        from orchestrator.proxy.publish import published
+
+        outside, inside = map(int, pair.split(":"))
+        most = config.limits.streams
+        await stack.enter_async_context(published(guest, record.trail, outside, inside, most))
 
 
 class Egress:
@@ -58,8 +81,8 @@ class Egress:
     async def use_model_settings(self, variables: Mapping[str, str]) -> None:
         """Take the key and base URL that a program gave. Raises if there is no key at all."""
         await self.gateway.check(variables)
-        if self._proxy and "ANTHROPIC_BASE_URL" in variables:
-            self._proxy.reserve(variables["ANTHROPIC_BASE_URL"])
+        if (self._proxy or self._config.network.forwards) and "ANTHROPIC_BASE_URL" in variables:
+            self._any_proxy().reserve(variables["ANTHROPIC_BASE_URL"])
 
     def note_output(self, text: str) -> None:
         """What a command or a tool printed."""
@@ -89,8 +112,14 @@ class Egress:
         return Proxy(self._config, self._record, setup, self._guest)
 
     async def serve_proxy(self, stream: ByteStream) -> None:
+        await self._any_proxy().serve(stream)
+
+    async def forward(self, target: Target, stream: ByteStream) -> None:
+        await self._any_proxy().forward(target, stream)
+
+    def _any_proxy(self) -> "Proxy":
         if not self._proxy:  # the network is off, and most such runs never come here
             from orchestrator.proxy.setup import prepare_offline
 
             self._proxy = self._open_proxy(prepare_offline())
-        await self._proxy.serve(stream)
+        return self._proxy

@@ -12,6 +12,7 @@ from orchestrator.errors import ConfigError
 from orchestrator.guard.trail import Event
 from orchestrator.principal import Principal
 from orchestrator.records.runs import RunRecord, RunStore
+from orchestrator.run import inheritance
 from orchestrator.store.claims import require_content
 from orchestrator.store.saves import Save
 from orchestrator.tasks import in_thread
@@ -19,6 +20,8 @@ from orchestrator.workspace.delivery.applied import not_applied
 from orchestrator.workspace.delivery.sealed import checked_save, save_of
 
 log = logging.getLogger(__name__)
+
+_DEFAULTS = SandboxConfig()
 
 
 @dataclass(frozen=True)
@@ -33,6 +36,8 @@ class RunRequest:
     on_event: Callable[[Event], None] | None = None
     drop_in: bool = False
     """Its program was written for the stock SDK, and knows nothing of copies and changes."""
+    usual: SandboxConfig = _DEFAULTS
+    """The settings that it would have had unasked. A resumed run inherits the others."""
 
 
 @dataclass(frozen=True)
@@ -49,11 +54,12 @@ class Plan:
     """Its first agent, if that is known, to be started while the files go in."""
     on_event: Callable[[Event], None] | None
     drop_in: bool
+    usual: SandboxConfig
 
 
 async def make_plan(asked: RunRequest, command: Command | None) -> Plan:
     principal = asked.principal or Principal.local()
-    workspace, parent = asked.workspace, None
+    config, workspace, parent = asked.config, asked.workspace, None
     folder = workspace.resolve() if workspace else None
     if asked.drop_in and command and (command.resume is not None or command.continues):
         resume = await in_thread(_unapplied_run, asked.config, principal, command, folder)
@@ -62,9 +68,9 @@ async def make_plan(asked: RunRequest, command: Command | None) -> Plan:
         parent = await in_thread(_parent, asked)
         principal = parent.principal
         workspace = folder = Path(parent.workspace) if parent.workspace else None
-    return Plan(
-        asked.config, principal, folder, workspace, parent, command, asked.on_event, asked.drop_in
-    )
+        config = await in_thread(_with_environment_of, parent, config)
+    how = asked.on_event, asked.drop_in, asked.usual
+    return Plan(config, principal, folder, workspace, parent, command, *how)
 
 
 def workspace_folder(named: str | PathLike[str] | None) -> Path | None:
@@ -97,6 +103,14 @@ def _unapplied_run(
     missing = set(not_applied(save, folder))
     unapplied = missing - set(save.held) or (missing and missing == set(save.changes))
     return record.id if unapplied else None
+
+
+def _with_environment_of(parent: RunRecord, config: SandboxConfig) -> SandboxConfig:
+    """A program's settings are its own, but if they name no environment, the files need theirs."""
+    if config.environment.model_fields_set:
+        return config
+    inherited = inheritance.of(parent).get("environment")
+    return config.changed(environment=inherited) if inherited else config
 
 
 def _parent(asked: RunRequest) -> RunRecord:

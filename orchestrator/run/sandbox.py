@@ -143,6 +143,6 @@ class Sandbox:
             raise ConfigError("The Sandbox has not started. Use it in an `async with` block.")
         return self._run
 
-    def _claim(self) -> Spare | None:
+    def _claim(self, fits: Callable[[Spare], bool]) -> Spare | None:
         """A pool's sandbox takes a container that was started ahead."""
         return None

@@ -8,17 +8,19 @@ import itertools
 import logging
 import math
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 
 import anyio
 
 from orchestrator.agent.history import calls
+from orchestrator.environment.boot import GRACE_SECONDS
 from orchestrator.errors import LimitError, OrchestratorError, SandboxError
+from orchestrator.guard.files.tree import decode
 from orchestrator.guard.gate.protocol import Json
 from orchestrator.records.run import Run
-from orchestrator.run.container import GRACE_SECONDS
 from orchestrator.run.conversations import Conversations
 from orchestrator.run.plan import Plan
 from orchestrator.store.saves import Checkpoint
@@ -26,7 +28,7 @@ from orchestrator.tasks import Signal, background
 from orchestrator.text import some
 from orchestrator.wire.guest import Guest
 from orchestrator.workspace.changes import Changes
-from orchestrator.workspace.inbound.loading import Workspace
+from orchestrator.workspace.inbound.loading import Workspace, put
 from orchestrator.workspace.outbound.picture import Picture
 
 log = logging.getLogger(__name__)
@@ -37,6 +39,10 @@ _CALL_WAITS_SECONDS = 0.5  # after that it goes ahead, and the checkpoint is not
 _TRANSCRIPT_SECONDS = 1  # the binary writes every tenth of a second, if it writes at all
 _REST_SECONDS = 0.5  # between two stores, each of which flushes the disk
 _SIDE_FILES_SECONDS = 5
+# In these, even what the agent adds is not its own writing.
+_FIND_INSTALLED = r"""
+find . -name .git -prune -o -name node_modules -prune -print0 -o -name pyvenv.cfg -printf '%h\0'
+"""
 
 
 @dataclass(frozen=True)
@@ -81,6 +87,21 @@ class Saver:
         """Save before a resumed conversation is recorded, so that it is never without its files."""
         self._calls.end(earlier_calls, transcribed=True)
         await self._store(await self._look(afresh=False), False)
+
+    async def hold(self, *, for_good: bool) -> None:
+        """What happens to the files from now on is not the agent's work, so it is not saved."""
+        with _in_time():
+            await self._keeper.hold(thorough=for_good)
+        self.note_change()
+
+    async def release(self) -> None:
+        """Save changes again, but not those made since `hold`. An earlier agent's are put back."""
+        with _in_time():
+            finder = await self._guest.spawn_script(_FIND_INSTALLED)
+            found = decode((await finder.communicate(limit=2**24)).stdout).split("\0")
+            put_back = partial(put, self._guest, self._keeper.save.content)
+            await self._keeper.release((path.removeprefix("./") for path in found), put_back)
+        self.note_change()
 
     async def before_call(self, call: str) -> None:
         if not self._calls.begun:
@@ -136,14 +157,8 @@ class Saver:
 
     async def _look(self, *, afresh: bool, thorough: bool = False) -> _Moment:
         ended, begun, idle = list(self._calls.ended), self._calls.begun, not self._calls.under_way
-        try:
-            with anyio.fail_after(_SAVE_SECONDS):
-                picture = await self._keeper.look(afresh=afresh, thorough=thorough)
-        except TimeoutError:
-            raise SandboxError(
-                f"The sandbox did not hand over its changes within {_SAVE_SECONDS} s. "
-                "The last save that finished is kept."
-            ) from None
+        with _in_time():
+            picture = await self._keeper.look(afresh=afresh, thorough=thorough)
         checkpoint = Checkpoint(ended, exact=idle and begun == self._calls.begun)
         self._newest = _Moment(next(self._numbers), picture, checkpoint)
         return self._newest
@@ -215,3 +230,15 @@ class Saver:
         if self._guest.alive and str(error) != self._complaint:
             self._complaint = str(error)
             log.warning("The changes so far could not be saved. %s", error)
+
+
+@contextmanager
+def _in_time() -> Iterator[None]:
+    try:
+        with anyio.fail_after(_SAVE_SECONDS):
+            yield
+    except TimeoutError:
+        raise SandboxError(
+            f"The sandbox did not hand over its changes within {_SAVE_SECONDS} s. "
+            "The last save that finished is kept."
+        ) from None

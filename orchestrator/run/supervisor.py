@@ -7,11 +7,11 @@ they close from the inside out: ways out closed, agents stopped, work saved, con
 import hashlib
 import logging
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import AsyncExitStack, contextmanager, suppress
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, contextmanager, suppress
 from dataclasses import asdict
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import anyio
 from anyio.abc import TaskStatus
@@ -21,17 +21,18 @@ from orchestrator.errors import LimitError, OrchestratorError, SandboxError, Sta
 from orchestrator.policy.policy import Policy, redactor_for
 from orchestrator.records.run import Run
 from orchestrator.records.runs import RunStore
-from orchestrator.run import runloop
+from orchestrator.run import inheritance, runloop
 from orchestrator.run.agents import Agents
 from orchestrator.run.container import BootedContainer
 from orchestrator.run.conversations import Conversations
 from orchestrator.run.egress import open_egress
+from orchestrator.run.furnishing import Order, furnished
 from orchestrator.run.lifecycle import Lifecycle, status_of
 from orchestrator.run.live import LiveRun
 from orchestrator.run.notices import Notices
 from orchestrator.run.plan import Plan, RunRequest, make_plan
 from orchestrator.run.saver import Saver
-from orchestrator.run.spare import Spare
+from orchestrator.run.spare import Claim, no_pool
 from orchestrator.store import saves
 from orchestrator.tasks import background, in_thread, shielded, task_group
 from orchestrator.text import some
@@ -41,11 +42,13 @@ from orchestrator.workspace.inbound.source import Source
 
 log = logging.getLogger(__name__)
 
+T = TypeVar("T")
+
 
 async def open_run(
     asked: RunRequest,
     command: Command | None = None,
-    claim: Callable[[], Spare | None] = lambda: None,
+    claim: Claim = no_pool,
 ) -> LiveRun:
     """Start a run, or leave nothing but its record. Await this on the runs' loop."""
     live: LiveRun = await runloop.start(Supervisor(await make_plan(asked, command), claim).run)
@@ -53,7 +56,7 @@ async def open_run(
 
 
 class Supervisor:
-    def __init__(self, plan: Plan, claim: Callable[[], Spare | None]) -> None:
+    def __init__(self, plan: Plan, claim: Claim) -> None:
         self._plan, self._claim = plan, claim
         self._redactor = redactor_for(plan.config.policy)
         self._policy = Policy(plan.config.policy, plan.principal)
@@ -71,16 +74,16 @@ class Supervisor:
 
     async def _start(self, task_status: TaskStatus[LiveRun]) -> None:
         """The record is begun, the workspace is read and the container starts, all at once."""
-        plan, spare = self._plan, self._claim()
-        has_files = spare and spare.container.workspace
+        plan, claim = self._plan, self._claim
+        tenant = plan.principal.tenant
         async with AsyncExitStack() as claims, task_group() as tasks:
             beginning = tasks.start_soon(self._begin)
-            scanning = None if has_files else tasks.start_soon(self._scan, claims)
-            async with spare or BootedContainer.start(plan.config) as container:
-                if scanning:
-                    if plan.command:
-                        await container.start_agent_ahead(plan.command)
-                    await container.load(await scanning)
+            starting: AbstractAsyncContextManager[BootedContainer] | None
+            if not (starting := claim(lambda spare: spare.is_ready_for(tenant))):
+                scanning = tasks.start_soon(self._scan, claims)
+                order = Order(plan.config, tenant, _of(scanning), _of(beginning), plan.command)
+                starting = furnished(order, lambda: claim(lambda s: not s.container.workspace))
+            async with starting as container:
                 with self._keeping_faults():
                     await self._serve(container, await beginning, task_status)
                 await self._save_last()
@@ -106,7 +109,11 @@ class Supervisor:
             async def watch_pipe() -> None:
                 life.stop(await container.explain(await container.guest.wait_ended()))
 
-            async with background(watch_clock, watch_pipe, partial(saver.follow, life.stop)):
+            async def watch_disk() -> None:
+                life.stop(await container.launched.overflow())
+
+            saving = partial(saver.follow, life.stop)
+            async with background(watch_clock, watch_pipe, watch_disk, saving):
                 self._run = LiveRun(*parts, agents)
                 life.begin(record.id)
                 task_status.started(self._run)
@@ -167,6 +174,7 @@ class Supervisor:
                 )
             )
         assert self._record is not None
+        await in_thread(inheritance.keep, self._record.folder, plan.config, plan.usual)
         return self._record
 
     async def _scan(self, claims: AsyncExitStack) -> Source:
@@ -192,6 +200,10 @@ class Supervisor:
             self._life.fail(error if isinstance(error, OrchestratorError) else unclean)
 
 
+def _of(task: Awaitable[T]) -> Callable[[], Awaitable[T]]:
+    return lambda: task
+
+
 def _record_start(plan: Plan, record: Run, container: BootedContainer, files: Workspace) -> None:
     record.trail.record(
         "sandbox.ready",
@@ -199,7 +211,13 @@ def _record_start(plan: Plan, record: Run, container: BootedContainer, files: Wo
         config_sha256=hashlib.sha256(plan.config.model_dump_json().encode()).hexdigest(),
         limits=container.launched.limits.model_dump(),
         network=plan.config.network.mode,
+        forwards=[forward.to for forward in plan.config.network.forwards],
     )
+    if result := container.prepared and container.prepared.result:
+        record.trail.record("setup.used", key=result.key, sha256=result.sha256, made_by=result.run)
+        cached = "" if result.run == record.id else f", from run {result.run}"
+        left = f" No part of the patch: {some(files.leftovers)}." if files.leftovers else ""
+        log.info("Set-up is in place%s.%s", cached, left)
     record.trail.record(
         "workspace.loaded",
         files=files.file_count,

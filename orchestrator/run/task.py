@@ -3,20 +3,20 @@
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from orchestrator.config.task import TaskSettings
+from orchestrator.environment.output import Output, shell
 from orchestrator.errors import OrchestratorError, Status
 from orchestrator.run.lifecycle import status_of
 from orchestrator.run.live import LiveRun
 from orchestrator.tasks import in_thread
-from orchestrator.wire.process import Process
 
 if TYPE_CHECKING:
     from claude_agent_sdk import ClaudeAgentOptions, Message
 
 log = logging.getLogger(__name__)
-
-_TAIL = 4000  # of a command's output: where test runners put their summary
 
 
 class CheckFailed(OrchestratorError):
@@ -38,10 +38,10 @@ class Outcome:
     """Each artifact's path inside, with its copy on the host."""
     error: str | None = None
     output: str | None = None
-    """The end of what the check, or a failed set-up command, printed."""
+    """The start and the end of what the check, or the set-up or service that failed, printed."""
 
 
-def unattended(**options: Any) -> "ClaudeAgentOptions":
+def unattended(task: TaskSettings, **options: Any) -> "ClaudeAgentOptions":
     """Claude Code as it comes, with the container and the policy in place of its prompts."""
     from claude_agent_sdk import ClaudeAgentOptions
 
@@ -49,6 +49,9 @@ def unattended(**options: Any) -> "ClaudeAgentOptions":
         system_prompt={"type": "preset", "preset": "claude_code"},
         permission_mode="bypassPermissions",
         disallowed_tools=["AskUserQuestion"],
+        model=task.model,
+        max_turns=task.max_turns,
+        mcp_servers=str(task.mcp_config) if task.mcp_config else {},
         **options,
     )
 
@@ -68,18 +71,25 @@ class UnattendedTask:
         """Ends the run."""
         async with live as self.run:
             await in_thread(live.record.update, prompt=self._prompt)
-            if self._setup and (code := await self._shell(live, self._setup)):
-                raise OrchestratorError(f"The set-up command exited with code {code}.")
-            self._output = None
+            if self._setup:
+                await live.do(partial(live.saver.hold, for_good=False))
+                if code := await self._shell(live, "setup", self._setup):
+                    raise OrchestratorError(f"The set-up command exited with code {code}.")
+                await live.do(live.saver.release)
+                self._output = None
             await _converse(live, self._prompt, options, show)
-            if self._check and (code := await self._shell(live, self._check)):
-                raise CheckFailed(f"The check exited with code {code}.")
+            if self._check:
+                await live.do(partial(live.saver.hold, for_good=True))
+                if code := await self._shell(live, "check", self._check):
+                    raise CheckFailed(f"The check exited with code {code}.")
 
     def outcome(self, error: Exception | None = None) -> Outcome:
         """However it ended, a cancellation included. `error` is what was raised on the way."""
         said = str(error) if error else None
+        run_id, output = getattr(error, "run_id", None), getattr(error, "output", None)
         if (run := self.run) is None:
-            return Outcome(None, status_of(error) if error else Status.INTERRUPTED, error=said)
+            status = status_of(error) if error else Status.INTERRUPTED
+            return Outcome(run_id, status, error=said, output=output)
         status, changes = run.life.status, run.saver.changes
         return Outcome(
             run.record.id,
@@ -90,18 +100,22 @@ class UnattendedTask:
             list(changes.held),
             {name: str(copy) for name, copy in changes.artifacts.items()},
             said,
-            self._output,
+            output or self._output,
         )
 
-    async def _shell(self, live: LiveRun, command: str) -> int:
-        async def attend(process: Process) -> int:
-            done = await process.communicate(limit=live.plan.config.limits.output)
-            self._output = done.stdout[-_TAIL:].decode(errors="replace")
-            live.egress.note_output(self._output)
-            return done.exit_code
-
+    async def _shell(self, live: LiveRun, name: str, command: str) -> int:
         log.info("$ %s", command)
-        return await live.command(["/bin/sh", "-c", f"exec 2>&1\n{command}"], attend)
+        output = Output(live.record, name, live.plan.config.limits.log)
+
+        async def work() -> int:
+            try:
+                async with output.kept():
+                    return await live.command(shell(command), output.follow)
+            finally:
+                self._output = output.brief
+                live.egress.note_output(output.brief)
+
+        return await live.at_home(work())
 
 
 async def _converse(

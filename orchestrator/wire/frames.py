@@ -13,6 +13,7 @@ SIGNAL = 3  # host: send this signal to the process group
 EXIT = 4  # guest: the process ended with this code
 LISTEN = 5  # host: accept connections on this loopback port
 ACCEPT = 6  # guest: this stream is a new connection to that port
+CONNECT = ACCEPT  # host: the same, to a port inside; the guest's first byte says that it is open
 DATA = 7
 CREDIT = 8  # I have consumed this many bytes
 END = 9  # I will send no more data

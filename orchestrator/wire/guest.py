@@ -4,14 +4,12 @@ The guest's source is the first thing sent down the pipe, so it always matches t
 image needs none of our code.
 """
 
-import functools
 import logging
 import marshal
 import math
 import signal
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
-from contextlib import asynccontextmanager, closing
-from importlib.resources import files
+from contextlib import asynccontextmanager, closing, suppress
 from typing import Self
 
 import anyio
@@ -21,7 +19,7 @@ from orchestrator.config.limits import Limits
 from orchestrator.errors import LimitError, OrchestratorError, SandboxError
 from orchestrator.layout import HOME, HOSTNAME, PYTHON, USER, WORKSPACE
 from orchestrator.tasks import background, stage
-from orchestrator.wire import frames
+from orchestrator.wire import frames, programs
 from orchestrator.wire.frames import FrameError
 from orchestrator.wire.memory import MemoryShare
 from orchestrator.wire.pipe import Pipe, Stream
@@ -31,8 +29,6 @@ log = logging.getLogger(__name__)
 
 Handler = Callable[[ByteStream], Awaitable[None]]
 
-# Isolated and without `site`: nothing in the workspace or the home folder is imported.
-_PYTHON_FLAGS = ["-I", "-S", "-X", "utf8", "-c"]
 _LOADER = """\
 import marshal, sys
 modules, lifetime = marshal.load(sys.stdin.buffer)
@@ -41,16 +37,14 @@ for name, source in modules:
     exec(compile(source, name, "exec"), vars(module))
 module.main(lifetime)
 """
-BOOT_COMMAND = [PYTHON, *_PYTHON_FLAGS, _LOADER]
+BOOT_COMMAND = [PYTHON, *programs.FLAGS, _LOADER]
+OWN_TOOLS = {"PATH": "/usr/bin:/bin"}
+"""For the host's own commands, whatever a user or a set-up step has done to PATH."""
+
+LOOPBACK = ("127.0.0.1", "::1")
 
 _BOOT_SECONDS = 60  # it takes well under one, unless very many start at once
 _MARSHAL_VERSION = 4  # every Python since 3.4 reads it; only the guest ever unmarshals
-
-
-@functools.cache
-def _source(module: str) -> str:
-    package, _, name = module.rpartition(".")
-    return files(package).joinpath(f"{name}.py").read_text(encoding="utf-8")
 
 
 class Guest:
@@ -73,7 +67,7 @@ class Guest:
         self._processes: dict[int, Process] = {}
         self._handlers: dict[int, Handler] = {}
         self._connections: set[anyio.CancelScope] = set()
-        self._next_process = 1
+        self._next_stream = 1
         self._last_connection = 0
         self._warned = False
         self._pipe = Pipe(carrier, self._on_frame, self.memory)
@@ -85,7 +79,8 @@ class Guest:
     ) -> AsyncIterator[Self]:
         """Start the guest in a container that runs BOOT_COMMAND. It ends after `lifetime`."""
         stage("boot")
-        modules = [(m, _source(m)) for m in ("orchestrator.wire.frames", "orchestrator.guest.main")]
+        names = "orchestrator.wire.frames", "orchestrator.guest.main"
+        modules = [(name, programs.source(name)) for name in names]
         seconds = min(math.ceil(lifetime), 2**31 - 1)
         async with background() as tasks:
             guest = cls(carrier, limits, tasks)
@@ -118,8 +113,8 @@ class Guest:
         self, argv: Sequence[str], *, env: Mapping[str, str] | None = None, cwd: str | None = None
     ) -> Process:
         self._require_pipe()
-        number = self._next_process
-        self._next_process = frames.stderr_of(number) + 2
+        number = self._next_stream
+        self._next_stream = frames.stderr_of(number) + 2
         self._processes[number] = Process(self._pipe, number)
         variables = {**self.environment, **(env or {})}
         request = ([*map(str, argv)], {k: str(v) for k, v in variables.items()}, cwd or self.cwd)
@@ -130,16 +125,37 @@ class Guest:
 
     async def spawn_program(self, name: str, *arguments: str) -> Process:
         """Run one of the single-file programs in `orchestrator.guest`."""
-        source = _source(f"orchestrator.guest.{name}")
-        return await self.spawn([self.python, *_PYTHON_FLAGS, source, *arguments])
+        return await self.spawn([self.python, *programs.arguments(name), *arguments])
+
+    async def spawn_script(self, script: str, *arguments: str) -> Process:
+        """Run a shell script of the host's own."""
+        return await self.spawn(["/bin/sh", "-c", script, "sh", *arguments], env=OWN_TOOLS)
+
+    @asynccontextmanager
+    async def connect(
+        self, port: int, addresses: Sequence[str] = LOOPBACK
+    ) -> AsyncIterator[Stream | None]:
+        """A connection to this port inside, or None if nothing listens there."""
+        for address in addresses if self.alive else ():
+            number, self._next_stream = self._next_stream, self._next_stream + 2
+            with closing(self._pipe.open(number)) as stream:
+                request = marshal.dumps((address, port), _MARSHAL_VERSION)
+                self._pipe.post(frames.encode(frames.CONNECT, number, request))
+                greeting = b""
+                with suppress(anyio.BrokenResourceError, anyio.EndOfStream):
+                    greeting = await stream.receive(1) if self.alive else b""
+                if greeting:
+                    yield stream
+                    return
+        yield None
 
     async def write_file(self, path: str, data: bytes) -> None:
         script = 'mkdir -p -- "$(dirname -- "$1")" && cat > "$1"'
-        process = await self.spawn(["/bin/sh", "-c", script, "sh", path])
+        process = await self.spawn_script(script, path)
         _require_success(await process.communicate(data, limit=2**16), f"write {path}")
 
     async def read_file(self, path: str, limit: int) -> bytes:
-        process = await self.spawn(["/bin/sh", "-c", 'exec cat < "$1"', "sh", path])
+        process = await self.spawn_script('exec cat < "$1"', path)
         try:
             done = await process.communicate(limit=limit)
         except LimitError:
@@ -154,6 +170,11 @@ class Guest:
         if port not in self._handlers:
             self._pipe.post(frames.encode_number(frames.LISTEN, 0, port))
         self._handlers[port] = handler
+
+    def hang_up(self) -> None:
+        """Close the connections that it has, and each that it makes from now on."""
+        self._handlers = dict.fromkeys(self._handlers, refuse)
+        self.drop_connections()
 
     def export(self, variables: Mapping[str, str]) -> None:
         """Give these to every process that starts from now on."""
@@ -221,6 +242,10 @@ class Guest:
             log.exception("A connection from the sandbox failed.")
         finally:
             self._connections.discard(scope)
+
+
+async def refuse(stream: ByteStream) -> None:
+    await stream.aclose()
 
 
 def _require_success(done: Completed, action: str) -> None:

@@ -7,18 +7,11 @@ from collections.abc import Mapping
 
 from orchestrator.agent.options.paths import denial_as_error
 from orchestrator.guard.gate import crossing
+from orchestrator.guard.variables import looks_secret
 
 _ABOUT_THE_HOST = re.compile(
     r"HOME|PWD|TMPDIR|SHELL|CLAUDE_CONFIG_DIR|(?i:(HTTPS?|ALL|NO)_PROXY)"
     r"|SSL_CERT_(FILE|DIR)|NODE_EXTRA_CA_CERTS|(CURL|REQUESTS)_CA_BUNDLE|GIT_SSL_CAINFO|PIP_CERT"
-)
-_SECRET_NAME = re.compile(
-    r"(?i)(?<![a-z])(api_?key|key|token|secret|passw(or)?d|credentials?|authorization|cookie)"
-    r"(?![a-z])"
-)
-_SECRET_VALUE = re.compile(
-    r"(?<![\w-])(sk-|gh[pousr]_|github_pat_|glpat-|xox[abps]-|AKIA|eyJ)[\w-]{12}"
-    r"|Bearer \S|-----BEGIN [A-Z ]*PRIVATE KEY|://[^/\s:@]*:[^/\s@]+@"
 )
 
 
@@ -46,11 +39,7 @@ def for_container(variables: Mapping[str, str]) -> dict[str, str]:
 
 
 def warn_of_secrets(option: str, values: Mapping[str, object]) -> None:
-    suspects = [
-        name
-        for name, value in values.items()
-        if value and (_SECRET_NAME.search(name) or _SECRET_VALUE.search(str(value)))
-    ]
+    suspects = [name for name, value in values.items() if looks_secret(name, str(value or ""))]
     if suspects:
         warn(
             f"{option}: {', '.join(suspects)} looks like a secret, and the agent can read it "

@@ -85,7 +85,7 @@ async def upgrade(address: Address, stream: ByteStream, target: str) -> AsyncNet
 async def ask(
     stream: ByteStream, method: str, target: str, body: object, headers: dict[str, str]
 ) -> Response:
-    content = b"" if body is None else json.dumps(body).encode()
+    content = body if isinstance(body, bytes) else json.dumps(body).encode() if body else b""
     head = {"Host": "docker", "Content-Length": str(len(content)), **headers}
     sent = httpcore2.Request(
         method, f"http://docker{target}", headers=[*head.items()], content=content

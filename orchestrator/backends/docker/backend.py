@@ -2,10 +2,10 @@
 
 from contextlib import AbstractAsyncContextManager
 
-from orchestrator.backends.base import Backend, Check, Container
-from orchestrator.backends.docker import container, gc, image
+from orchestrator.backends.base import Backend, Check, Container, Layer
+from orchestrator.backends.docker import gc, image, launch
 from orchestrator.backends.docker.address import find
-from orchestrator.backends.docker.engine import describe
+from orchestrator.backends.docker.engine import describe, with_runtime
 from orchestrator.backends.docker.find_image import find_image
 from orchestrator.config.base import MIB
 from orchestrator.errors import OrchestratorError
@@ -14,8 +14,17 @@ from orchestrator.guard.isolation.wanted import Wanted
 
 
 class DockerBackend(Backend):
-    def launch(self, wanted: Wanted) -> AbstractAsyncContextManager[Container]:
-        return container.launch(wanted)
+    def launch(
+        self, wanted: Wanted, layer: Layer | None = None
+    ) -> AbstractAsyncContextManager[Container]:
+        return launch.launch(wanted, layer)
+
+    async def image_digest(self, wanted: Wanted) -> str:
+        engine = await with_runtime(wanted.runtime)
+        return str((await find_image(engine, wanted.image, wanted.packages))["Id"])
+
+    async def shares_layers(self) -> bool:
+        return (await with_runtime(self.config.runtime)).can_overlay
 
     async def collect(self, dry_run: bool) -> list[str]:
         return await gc.collect(self.config, dry_run)
@@ -38,7 +47,7 @@ class DockerBackend(Backend):
             mend = "Set `runtime` to one of those, or install it and register it with the engine."
             checks += [Check("runtime", "fail", f"the engine has no {runtime}, only {known}", mend)]
         try:
-            await find_image(engine, config.image)
+            await find_image(engine, config.image, config.environment.packages)
         except OrchestratorError as error:
             return [*checks, Check("image", "fail", str(error))]
         return [*checks, Check("image", "pass", config.image or image.default_name())]

@@ -33,13 +33,13 @@ def _id(engine: Engine, name: str) -> str:
     return str(engine.api.inspect_image(name)["Id"])  # type: ignore[no-untyped-call]
 
 
-def chosen(engine: Engine, name: str) -> str:
-    """The id of the user's own base."""
+def chosen(engine: Engine, name: str, role: str = "base") -> str:
+    """The id of an image that the user has named."""
     try:
         return identify(engine, name) or _pull(engine, name)
     except APIError as error:
         raise ConfigError(
-            f"Cannot get the base image {name!r}: {error.explanation}. "
+            f"Cannot get the {role} image {name!r}: {error.explanation}. "
             "Check its name, and `docker login` if it is private."
         ) from None
 

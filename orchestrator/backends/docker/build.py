@@ -10,7 +10,7 @@ import ssl
 import tarfile
 import tempfile
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import IO
 from urllib.request import getproxies_environment
@@ -25,11 +25,16 @@ from orchestrator.errors import ConfigError, OrchestratorError, SandboxError
 log = logging.getLogger(__name__)
 
 _UNFIT = "unfit base: "  # how prepare.sh begins a refusal
+_UNKNOWN = "unknown packages: "  # and install.sh
 _PROGRESS = "==> "  # and a line that is worth showing
 
 
 def build(
-    engine: Engine, base: str | None = None, tag: str | None = None, fresh: bool = False
+    engine: Engine,
+    base: str | None = None,
+    tag: str | None = None,
+    fresh: bool = False,
+    packages: Sequence[str] = (),
 ) -> str:
     """Return the image's name. `fresh` builds it again, for newer packages. Blocks."""
     with _one_at_a_time(), engine.doing("build the image"):
@@ -41,10 +46,29 @@ def build(
         )
         if fresh or not base_image.identify(engine, name):
             log.info("Building the sandbox image %s. This is done once.", name)
-            _run(engine, base_id or base_image.default(engine, fresh=fresh), name, fresh)
+            arguments = {"BASE": base_id or base_image.default(engine, fresh=fresh)}
+            with binary.for_linux(engine.architecture) as claude:
+                _run(engine, name, image.recipe(), {"claude": claude}, arguments, fresh)
+        if packages:
+            name = _add(engine, base_image.chosen(engine, name), packages, fresh)
         if tag:
             engine.api.tag(name, *parse_repository_tag(tag), force=True)
         return tag or name
+
+
+def with_packages(engine: Engine, image_id: str, packages: Sequence[str]) -> str:
+    """The name of this sandbox image with Debian packages on top. Blocks."""
+    with _one_at_a_time(), engine.doing("add the packages"):
+        return _add(engine, image_id, packages, fresh=False)
+
+
+def _add(engine: Engine, image_id: str, packages: Sequence[str], fresh: bool) -> str:
+    name = image.name_with(image_id, packages)
+    if fresh or not base_image.identify(engine, name):
+        log.info("Adding %s to the image. This is done once.", ", ".join(packages))
+        arguments = {"BASE": image_id, "PACKAGES": " ".join(packages)}
+        _run(engine, name, image.packages_recipe(), {}, arguments, fresh)
+    return name
 
 
 @contextlib.contextmanager
@@ -61,18 +85,25 @@ def _one_at_a_time() -> Iterator[None]:
         yield
 
 
-def _run(engine: Engine, base_id: str, name: str, fresh: bool) -> None:
+def _run(
+    engine: Engine,
+    name: str,
+    recipe: list[Path],
+    files: dict[str, IO[bytes]],
+    arguments: dict[str, str],
+    fresh: bool,
+) -> None:
     network = _network(engine)
     query = {
         "t": name,
-        "buildargs": json.dumps({"BASE": base_id, **network.variables}),
+        "buildargs": json.dumps(arguments | network.variables),
         # The private engine has no bridge.
         "networkmode": "host" if engine.private or network.host_network else "default",
         "nocache": str(fresh),
         "forcerm": "True",
     }
     last_lines: deque[str] = deque(maxlen=3)
-    with _context(engine.architecture) as context:
+    with _context(recipe, files) as context:
         for report in blocking.build(engine.api, context, query):
             for line in filter(None, map(str.strip, report.get("stream", "").splitlines())):
                 if line.startswith(_PROGRESS):
@@ -97,6 +128,9 @@ def _failure(error: str, last_lines: list[str]) -> OrchestratorError:
     unfit = [line.removeprefix(_UNFIT) for line in last_lines if line.startswith(_UNFIT)]
     if "stat /bin/sh" in error:
         unfit = ["it has no shell. Use Debian or Ubuntu."]
+    if unknown := [line for line in last_lines if line.startswith(_UNKNOWN)]:
+        names = unknown[0].removeprefix(_UNKNOWN)
+        return ConfigError(f"The image's Debian has no package {names}. Mend environment.packages.")
     if unfit:
         return ConfigError(f"Cannot build on that image: {unfit[0]}")
     return SandboxError(
@@ -106,19 +140,20 @@ def _failure(error: str, last_lines: list[str]) -> OrchestratorError:
 
 
 @contextlib.contextmanager
-def _context(architecture: str) -> Iterator[IO[bytes]]:
-    """All that the build can see: the recipe, the binary and the host's CA bundle."""
-    with tempfile.TemporaryFile() as file, binary.for_linux(architecture) as claude:
+def _context(recipe: list[Path], more: dict[str, IO[bytes]]) -> Iterator[IO[bytes]]:
+    """All that the build can see: the recipe, the host's CA bundle and perhaps the binary."""
+    small = {path.name: path.read_bytes() for path in recipe} | {"ca-bundle.pem": _ca_bundle()}
+    with tempfile.TemporaryFile() as file:
         with tarfile.open(fileobj=file, mode="w") as archive:
-            for path in image.recipe():
-                _add(archive, path.name, io.BytesIO(path.read_bytes()))
-            _add(archive, "ca-bundle.pem", io.BytesIO(_ca_bundle()))
-            _add(archive, "claude", claude)
+            for name, data in small.items():
+                _put(archive, name, io.BytesIO(data))
+            for name, content in more.items():
+                _put(archive, name, content)
         file.seek(0)
         yield file
 
 
-def _add(archive: tarfile.TarFile, name: str, content: IO[bytes]) -> None:
+def _put(archive: tarfile.TarFile, name: str, content: IO[bytes]) -> None:
     entry = tarfile.TarInfo(name)  # root's and undated, so the engine's cache knows it again
     entry.mode = 0o755
     entry.size = content.seek(0, os.SEEK_END)

@@ -63,6 +63,12 @@ class Engine:
             and not {"name=rootless", "name=userns"} & set(options)
         )
 
+    @property
+    def can_overlay(self) -> bool:
+        """Whether it is root, on a kernel and a disk that take an overlay."""
+        rootless = "name=rootless" in (self.info.get("SecurityOptions") or ())
+        return self.info.get("Driver") in ("overlay2", "overlayfs") and not rootless
+
     def target(self, path: str) -> str:
         return f"/v{self.api_version}{path}"
 

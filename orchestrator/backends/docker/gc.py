@@ -7,7 +7,7 @@ from typing import Any
 from urllib.parse import quote, urlencode
 
 from orchestrator.backends import ownership
-from orchestrator.backends.docker import api, image
+from orchestrator.backends.docker import api, image, shared
 from orchestrator.backends.docker.address import find
 from orchestrator.backends.docker.engine import Engine, describe
 from orchestrator.config import SandboxConfig
@@ -16,6 +16,7 @@ log = logging.getLogger(__name__)
 
 # An image has no owner. One this new may be another installation's, about to be used.
 IMAGE_GRACE = 24 * 3600
+_PACKAGES_LAST = 30 * 24 * 3600
 
 
 async def collect(config: SandboxConfig, dry_run: bool) -> list[str]:
@@ -30,6 +31,7 @@ async def collect(config: SandboxConfig, dry_run: bool) -> list[str]:
     # In this order, because a container keeps its volume and its image in use.
     await sweep("container", await _containers(engine))
     await sweep("volume", await _volumes(engine))
+    await sweep("image", await _images_with_packages(engine))
     await sweep("image", await _images(engine, config.image))
     return lines
 
@@ -53,12 +55,13 @@ async def _containers(engine: Engine) -> dict[str, str | None]:
 
 async def _volumes(engine: Engine) -> dict[str, str | None]:
     listed, now = await _list(engine, "/volumes", label=ownership.OWNER, dangling="true")
-    return {
-        one["Name"]: ownership.why_rubbish(
-            one["Labels"], now - datetime.fromisoformat(one["CreatedAt"]).timestamp()
-        )
-        for one in listed["Volumes"] or ()
-    }
+    unused = {one["Name"]: one for one in listed["Volumes"] or ()}
+    filled, _ = await _list(engine, "/volumes", label=shared.LABEL)
+    reasons = shared.why_rubbish(filled["Volumes"] or [], unused.keys(), now)
+    for name, one in unused.items():
+        age = now - datetime.fromisoformat(one["CreatedAt"]).timestamp()
+        reasons.setdefault(name, ownership.why_rubbish(one["Labels"], age))
+    return reasons
 
 
 async def _images(engine: Engine, configured: str | None) -> dict[str, str | None]:
@@ -74,6 +77,19 @@ async def _images(engine: Engine, configured: str | None) -> dict[str, str | Non
         and now - one["Created"] >= IMAGE_GRACE
         for name in one["RepoTags"] or ()
         if image.DEFAULT_NAME.fullmatch(name) and name not in keep
+    }
+
+
+async def _images_with_packages(engine: Engine) -> dict[str, str | None]:
+    images, now = await _list(engine, "/images/json", reference=image.WITH_PACKAGES)
+    containers, _ = await _list(engine, "/containers/json")
+    in_use = {one["ImageID"] for one in containers}
+    return {
+        name: "its packages are a month old, and the next run that wants them adds new ones"
+        for one in images
+        if one["Id"] not in in_use and now - one["Created"] >= _PACKAGES_LAST
+        for name in one["RepoTags"] or ()
+        if name.startswith(f"{image.WITH_PACKAGES}:")
     }
 
 

@@ -4,6 +4,7 @@ import functools
 import hashlib
 import importlib.util
 import re
+from collections.abc import Sequence
 from pathlib import Path
 
 from orchestrator.config.paths import shipped
@@ -11,6 +12,7 @@ from orchestrator.errors import ConfigError
 
 REPOSITORY = "sandbox-orchestrator"
 DEFAULT_NAME = re.compile(rf"{REPOSITORY}:[0-9a-f]{{16}}")
+WITH_PACKAGES = f"{REPOSITORY}-packages"
 LAYOUT_LABEL = "orchestrator.image"  # the version of the paths and the user that an image has
 LAYOUT = "1"
 
@@ -37,3 +39,13 @@ def fingerprint(*more: str) -> str:
 @functools.cache
 def default_name() -> str:
     return f"{REPOSITORY}:{fingerprint()}"
+
+
+def packages_recipe() -> list[Path]:
+    return [shipped("images") / "packages" / name for name in ("Dockerfile", "install.sh")]
+
+
+def name_with(base_id: str, packages: Sequence[str]) -> str:
+    named = " ".join([base_id, *sorted(set(packages))]).encode()
+    content = b"\0".join([*(file.read_bytes() for file in packages_recipe()), named])
+    return f"{WITH_PACKAGES}:{hashlib.sha256(content).hexdigest()[:16]}"

@@ -4,7 +4,7 @@ from contextlib import AbstractAsyncContextManager, aclosing
 from datetime import datetime
 
 from orchestrator.backends import ownership
-from orchestrator.backends.base import Backend, Container
+from orchestrator.backends.base import Backend, Container, Layer
 from orchestrator.backends.kubernetes import pod
 from orchestrator.backends.kubernetes.api import Api
 from orchestrator.guard.isolation.wanted import Json, Wanted
@@ -13,7 +13,9 @@ from orchestrator.guard.isolation.wanted import Json, Wanted
 class KubernetesBackend(Backend):
     """A cluster shows its image and runtime only by starting a pod, so `examine` has nothing."""
 
-    def launch(self, wanted: Wanted) -> AbstractAsyncContextManager[Container]:
+    def launch(
+        self, wanted: Wanted, layer: Layer | None = None
+    ) -> AbstractAsyncContextManager[Container]:
         return pod.launch(wanted, self.config.kubernetes)
 
     async def collect(self, dry_run: bool) -> list[str]:

@@ -4,29 +4,28 @@ The pipe is handed over only after the pod as admitted has been checked and its 
 closed. A launch that fails or is cancelled deletes its pod; if this process dies, the pod ends.
 """
 
-import functools
 import logging
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager, suppress
 from dataclasses import replace
-from importlib.resources import files
 from typing import Self
 
 import anyio
 
 from orchestrator.backends import ownership
-from orchestrator.backends.base import Isolation, out_of_memory, warn_once
+from orchestrator.backends.base import ImageSettings, Isolation, out_of_memory, warn_once
 from orchestrator.backends.kubernetes import faults
 from orchestrator.backends.kubernetes.api import LABELS, Api
 from orchestrator.backends.kubernetes.pipe import ExecPipe
 from orchestrator.config.kubernetes import KubernetesSettings
 from orchestrator.config.limits import Limits
-from orchestrator.errors import ConfigError, OrchestratorError, SandboxError
+from orchestrator.errors import ConfigError, LimitError, OrchestratorError, SandboxError
 from orchestrator.guard.isolation import gvisor, pod_check, pod_request
 from orchestrator.guard.isolation.wanted import Json, Wanted
 from orchestrator.guard.verdict import Denied, Verdict
-from orchestrator.layout import PYTHON
+from orchestrator.layout import KIT, KIT_PYTHON, PYTHON
 from orchestrator.tasks import background, stage
+from orchestrator.wire import programs
 
 log = logging.getLogger(__name__)
 
@@ -66,16 +65,25 @@ def manifest(wanted: Wanted, settings: KubernetesSettings) -> Json:
             "The Kubernetes back end needs `image`, because a cluster cannot use the local one. "
             "Run `orchestrator image build`, push the result to your registry and set `image`."
         )
+    if wanted.packages:
+        flags = " ".join(f"--package {name}" for name in wanted.packages)
+        raise ConfigError(
+            f"A cluster cannot add environment.packages. Run `orchestrator image build {flags}`, "
+            "push the result, set `image` to it, and set environment.packages = []."
+        )
     marks = ownership.labels(pod_request.deadline(wanted, settings))
     metadata = {"name": ownership.new_name(), "labels": LABELS, "annotations": marks | _STAY}
     patience = str(min(_UNCLAIMED_SECONDS, settings.start_timeout))
-    command = (*_program("first"), patience, *wanted.command)
-    return pod_request.request(replace(wanted, command=command), settings, metadata)
+    command = (*_program("first", wanted), patience, *wanted.command)
+    make_kit = [PYTHON, *programs.arguments("kit"), KIT]
+    return pod_request.request(replace(wanted, command=command), settings, metadata, make_kit)
 
 
 class Pod:
     pipe: ExecPipe
     isolation: Isolation
+    image_settings: ImageSettings
+    has_layer = False
 
     def __init__(self, api: Api, wanted: Wanted, settings: KubernetesSettings, asked: Json) -> None:
         self.limits = wanted.limits
@@ -95,16 +103,22 @@ class Pod:
             # A controller may have changed it since.
             _require(pod_check.judge_admission(self._asked, running))
             stage("attach")
-            self.pipe = ExecPipe(await self._api.execute(self._name, _program("hand_over")))
+            self.pipe = await self._execute("hand_over")
             async with self.pipe, background(self.pipe.keep_alive):
                 seen = pod_check.read_report(await self._report())
                 _require(pod_check.judge_report(seen))
                 for shortfall in faults.shortfalls(seen, self._wanted):
                     warn_once(shortfall)
                 self.isolation = _isolation(running, seen)
+                self.image_settings = ImageSettings(seen.variables, seen.folder)
                 yield self
         finally:
             await self._delete()
+
+    async def overflow(self) -> LimitError:
+        """The kubelet evicts such a pod."""
+        await anyio.sleep_forever()
+        raise AssertionError
 
     async def diagnose(self) -> OrchestratorError | None:
         if self._deleted:
@@ -140,9 +154,12 @@ class Pod:
             warnings = await self._api.warnings(self._name)
         raise faults.too_slow(pod, warnings, self._settings.start_timeout)
 
+    async def _execute(self, program: str) -> ExecPipe:
+        return ExecPipe(await self._api.execute(self._name, _program(program, self._wanted)))
+
     async def _report(self) -> bytes:
         with suppress(*_PIPE_ENDED), anyio.move_on_after(_REPORT_SECONDS):
-            return await self.pipe.receive_line(2**14)
+            return await self.pipe.receive_line(2**18)
         raise await self.diagnose() or SandboxError(
             "The pod did not report on its network. Check the node's health."
         )
@@ -150,7 +167,7 @@ class Pod:
     async def _killed_for_memory(self) -> bool:
         """Whether there is a new kill. A pod's status tells of one only if the whole pod died."""
         with suppress(OrchestratorError, ValueError, *_PIPE_ENDED):
-            async with ExecPipe(await self._api.execute(self._name, _program("oom_kills"))) as said:
+            async with await self._execute("oom_kills") as said:
                 kills = int(await said.receive_line(20))
             earlier, self._kills_reported = self._kills_reported, kills
             return kills > earlier
@@ -166,11 +183,10 @@ class Pod:
             log.warning("Could not delete the pod %s. Run `orchestrator gc`.", self._name)
 
 
-@functools.cache
-def _program(name: str) -> tuple[str, ...]:
+def _program(name: str, wanted: Wanted) -> tuple[str, ...]:
     """The command that runs one of the files in `inside`."""
-    source = files(__package__).joinpath("inside", f"{name}.py").read_text(encoding="utf-8")
-    return PYTHON, "-I", "-S", "-c", source
+    python = KIT_PYTHON if wanted.plain_image else (PYTHON,)
+    return *python, *programs.FLAGS, programs.source(f"{__package__}.inside.{name}")
 
 
 def _require(verdict: Verdict) -> None:

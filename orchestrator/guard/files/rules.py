@@ -3,7 +3,7 @@
 A denial is `by` "withheld" if the user is told its reason, and otherwise "ignored" or "staging".
 """
 
-from collections.abc import Container, Mapping
+from collections.abc import Collection, Container, Mapping
 from typing import NamedTuple
 
 from orchestrator.config.workspace import WorkspaceSettings
@@ -50,8 +50,14 @@ class Place(NamedTuple):
 class PathRules:
     """For one walk."""
 
-    def __init__(self, settings: WorkspaceSettings, state: str = "") -> None:
-        """`state` is our own folder, with its keys and other people's runs, if it is inside."""
+    def __init__(
+        self, settings: WorkspaceSettings, state: str = "", leftovers: Collection[str] = ()
+    ) -> None:
+        """`state` is our own folder, with its keys and other people's runs, if it is inside.
+
+        `leftovers` are paths that set-up made. They count as excluded.
+        """
+        self._leftovers = leftovers
         literal = "".join(f"\\{c}" if c in "\\*?[ " else c for c in state)
         self._exclude = Globs(filter(None, [*settings.exclude, literal]))
         self._include, self._artifacts = Globs(settings.include), Globs(settings.artifacts)
@@ -99,12 +105,12 @@ class PathRules:
     def place(self, above: Place, path: str, is_folder: bool) -> Place:
         """The standing of one entry of the folder that `above` describes."""
         ignored = above.ignored or _ignored(above, encode(path), is_folder)
-        if not (ignored or self._has_globs):  # as for nearly every path
+        if not (ignored or self._has_globs or path in self._leftovers):  # as for nearly every path
             return above
         flags = (
             ignored,
             above.included or self._include.match(path, is_folder),
-            above.excluded or self._exclude.match(path, is_folder),
+            above.excluded or path in self._leftovers or self._exclude.match(path, is_folder),
             above.artifact or self._artifacts.match(path, is_folder),
         )
         return Place(above.levels, *flags) if any(flags) else above

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 
 from orchestrator.guard.isolation.wanted import Json
 from orchestrator.guard.verdict import ALLOW, Verdict
+from orchestrator.layout import HOME, WORKSPACE
 
 # Never asked for. Each would share something of the host's, or undo a limit.
 _MUST_BE_EMPTY = (
@@ -24,7 +25,6 @@ _MUST_BE_EMPTY = (
     "Sysctls",
     "UTSMode",
     "UsernsMode",
-    "VolumesFrom",
 )
 
 
@@ -72,6 +72,8 @@ def _additions(asked: Json, applied: Json) -> Iterator[str]:
     for key in _MUST_BE_EMPTY:
         if host.get(key):
             yield f"{key} is {host[key]!r:.60}, not empty"
+    if (lenders := host.get("VolumesFrom") or []) != wanted.get("VolumesFrom", []):
+        yield f"VolumesFrom is {lenders!r:.60}"
     for key in ("MaskedPaths", "ReadonlyPaths"):
         if not host.get(key):
             yield f"{key} is empty, which exposes the kernel's files in /proc"
@@ -86,12 +88,20 @@ def _additions(asked: Json, applied: Json) -> Iterator[str]:
             yield f"it joined the network {network}"
     for path in (host.get("Tmpfs") or {}).keys() - wanted["Tmpfs"].keys():
         yield f"it added a tmpfs at {path}"
+    stores = {mount["Target"]: _store(mount) for mount in wanted["Mounts"]}
     for mount in host.get("Mounts") or ():
-        driver = (mount.get("VolumeOptions") or {}).get("DriverConfig") or {}
-        if mount.get("Source") or driver.get("Options"):
+        if _store(mount) != stores.get(mount["Target"], _store({})):
             yield f"it put existing storage at {mount['Target']}"
     expected = {("volume", mount["Target"]) for mount in wanted["Mounts"]}
     expected |= {("tmpfs", path) for path in wanted["Tmpfs"]}
+    if "VolumesFrom" in wanted:
+        expected |= {("volume", WORKSPACE), ("volume", HOME)}
     for mount in applied.get("Mounts") or ():
         if (mount["Type"], mount["Destination"]) not in expected:
             yield f"it added a {mount['Type']} mount at {mount['Destination']}"
+
+
+def _store(mount: Json) -> object:
+    """What is behind a mount, besides a new and empty volume."""
+    driver = (mount.get("VolumeOptions") or {}).get("DriverConfig") or {}
+    return mount.get("Source") or "", driver.get("Options") or {}

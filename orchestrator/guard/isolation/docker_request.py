@@ -6,6 +6,8 @@ docker_check.py then checks that the engine recorded every line of it.
 
 import json
 import posixpath
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from orchestrator.config.base import MIB
 from orchestrator.config.limits import Limits
@@ -18,8 +20,28 @@ _MOST_TASKS = 2**22  # Linux has no more process ids, and refuses a higher limit
 _MODES = {"/tmp": "1777", HOME: "0700", WORKSPACE: "0755"}
 
 
+class Given(NamedTuple):
+    """Volumes, each in place of what the container would have had at its path."""
+
+    mounts: Sequence[Json] = ()
+    """From docker_volumes.py."""
+    neighbour: str | None = None
+    """A container whose volumes this one may read."""
+
+
+NOTHING = Given()
+
+
 def request(
-    wanted: Wanted, *, image: Json, info: Json, seccomp: str, marks: dict[str, str], gvisor: bool
+    wanted: Wanted,
+    *,
+    image: Json,
+    info: Json,
+    seccomp: str,
+    marks: dict[str, str],
+    gvisor: bool,
+    uid: int = UID,
+    given: Given = NOTHING,
 ) -> Json:
     """The body of POST /containers/create. `image` and `info` are the engine's own reports."""
     variables = {variable.partition("=")[0] for variable in image["Config"].get("Env") or ()}
@@ -27,12 +49,13 @@ def request(
         # By id, so that the image we examined is the one that runs, even if its tag moves.
         "Image": image["Id"],
         # These override the image's USER, ENTRYPOINT, CMD, WORKDIR and HEALTHCHECK.
-        "User": f"{UID}:{UID}",
+        "User": f"{uid}:{uid}",
         "Entrypoint": list(wanted.command[:1]),
         "Cmd": list(wanted.command[1:]),
-        "WorkingDir": WORKSPACE,
+        "WorkingDir": "/" if wanted.plain_image else WORKSPACE,
         "Healthcheck": {"Test": ["NONE"]},
         # Its variables can hold secrets or ask a runtime for devices. A bare name unsets one.
+        # The host gives processes those that guard/variables.py lets through.
         "Env": [f"HOME={HOME}", *sorted(variables - {"HOME", "PATH"})],
         "Hostname": HOSTNAME,
         # The pipe. When our connection ends, however we died, the first process's stdin does.
@@ -62,7 +85,7 @@ def request(
             # The guest must be process 1, which nothing else in the container can signal.
             "Init": False,
             **_resources(wanted, fitted(wanted.limits, info), gvisor),
-            **_storage(wanted, list(image["Config"].get("Volumes") or ()), marks),
+            **_storage(wanted, list(image["Config"].get("Volumes") or ()), marks, uid, given),
         },
     }
 
@@ -91,7 +114,7 @@ def _resources(wanted: Wanted, limits: Limits, gvisor: bool) -> Json:
     # A crash must not fill the disk, or hand its memory to the host's core dump handler.
     ulimits = {"core": 0}
     if wanted.workspace_on_disk:
-        ulimits["fsize"] = limits.disk  # a volume has no quota, so at least bound each file
+        ulimits["fsize"] = limits.disk  # a volume has no quota: disk.py judges the sum, later
     tasks = limits.processes
     if gvisor:
         # gVisor spends several of the host's tasks on one of ours, and crashes if refused one.
@@ -111,16 +134,32 @@ def _resources(wanted: Wanted, limits: Limits, gvisor: bool) -> Json:
     }
 
 
-def _storage(wanted: Wanted, image_volumes: list[str], marks: dict[str, str]) -> Json:
+def _storage(
+    wanted: Wanted, image_volumes: list[str], marks: dict[str, str], uid: int, given: Given
+) -> Json:
     sizes = wanted.memory_folders
     shared = sizes.pop(SHARED_MEMORY)
-    # Docker's default of noexec would break every build, and stops no one who has an interpreter.
-    writable = f"rw,exec,nosuid,nodev,uid={UID},gid={UID}"
-    tmpfs = {path: f"{writable},mode={_MODES[path]},size={size}" for path, size in sizes.items()}
     # An image's VOLUME would be writable host disk with no limit. A mount in its place stops that.
-    for path in set(map(posixpath.normpath, image_volumes)) - _MODES.keys():
-        tmpfs[path] = "ro,noexec,nosuid,nodev,size=4096"
-    # With no name it goes with the container. It takes its owner from the image's folder.
-    volume = {"Type": "volume", "Target": WORKSPACE, "VolumeOptions": {"Labels": marks}}
-    mounts = [volume] if wanted.workspace_on_disk else []
-    return {"ReadonlyRootfs": True, "Tmpfs": tmpfs, "Mounts": mounts, "ShmSize": shared}
+    volumes = set(map(posixpath.normpath, image_volumes))
+    if wanted.plain_image:  # a server keeps its data there
+        sizes = dict.fromkeys(volumes, wanted.limits.disk) | sizes
+    tmpfs = dict.fromkeys(volumes, "ro,noexec,nosuid,nodev,size=4096")
+    for path, size in sizes.items():
+        # Docker's default of noexec would break every build, and stops no one with an interpreter.
+        owner = f"uid={uid},gid={uid},mode={_MODES.get(path, '0700')}"
+        tmpfs[path] = f"rw,exec,nosuid,nodev,{owner},size={size}"
+    mounts = {mount["Target"]: mount for mount in given.mounts}
+    if wanted.workspace_on_disk:
+        # With no name it goes with the container. It takes its owner from the image's folder.
+        own = {"Type": "volume", "Target": WORKSPACE, "VolumeOptions": {"Labels": marks}}
+        mounts.setdefault(WORKSPACE, own)
+    for path in [WORKSPACE, HOME] if given.neighbour else mounts:
+        tmpfs.pop(path, None)
+    neighbour = {"VolumesFrom": [f"{given.neighbour}:ro"]} if given.neighbour else {}
+    return {
+        "ReadonlyRootfs": True,
+        "Tmpfs": tmpfs,
+        "Mounts": list(mounts.values()),
+        "ShmSize": shared,
+        **neighbour,
+    }

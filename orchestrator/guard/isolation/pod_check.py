@@ -12,7 +12,7 @@ from collections.abc import Iterator
 
 from pydantic import BaseModel, ValidationError
 
-from orchestrator.guard.isolation.pod_request import CONTAINER, VOLUMES
+from orchestrator.guard.isolation.pod_request import CONTAINER, LENDER, VOLUMES
 from orchestrator.guard.isolation.wanted import Json
 from orchestrator.guard.verdict import ALLOW, Denied, Verdict
 from orchestrator.text import one_line
@@ -30,17 +30,22 @@ _HARMLESS = {
     "schedulingGates",
     "tolerations",
     "topologySpreadConstraints",
-    f"containers[{CONTAINER}].resizePolicy",
-    f"containers[{CONTAINER}].resources.requests",
-    # Where the image comes from: a mirror, or a tag pinned to its digest. The result is recorded.
     "imagePullSecrets",
-    f"containers[{CONTAINER}].image",
-    f"containers[{CONTAINER}].imagePullPolicy",
     # Defaults that put nothing into the container.
     "dnsPolicy",
     "serviceAccount",
     "serviceAccountName",
-    f"containers[{CONTAINER}].terminationMessagePolicy",
+} | {
+    f"{container}.{field}"
+    for container in (f"containers[{CONTAINER}]", f"initContainers[{LENDER}]")
+    for field in (
+        "resizePolicy",
+        "resources.requests",
+        "terminationMessagePolicy",
+        # Where the image comes from: a mirror, or a tag pinned to its digest. That is recorded.
+        "image",
+        "imagePullPolicy",
+    )
 }
 # A cluster may choose a runtime for a pod that names none, but not replace the one named.
 _HARMLESS_TO_ADD = {"runtimeClassName"}
@@ -55,6 +60,8 @@ class PodReport(BaseModel):
     kernel: str
     memory: int
     sizes: dict[str, int]
+    variables: dict[str, str] = {}
+    folder: str = "/"
 
 
 def judge_admission(asked: Json, admitted: Json) -> Verdict:
@@ -89,7 +96,10 @@ def judge_report(report: PodReport) -> Verdict:
         mend = "Attach no other network in this namespace."
     elif extra := sorted(set(report.writable) - VOLUMES.keys()):
         why = f"that can fill the node's disk at {one_line(', '.join(extra), 200)}"
-        mend = "Use an image that declares no VOLUME and whose /root is closed to other users."
+        mend = (
+            "Use an image that declares no VOLUME and whose /root is closed to other users. "
+            "A service can name its volumes in `writable`."
+        )
     else:
         return ALLOW
     return Verdict("deny", f"Refused a pod {why}.", "report", mend)

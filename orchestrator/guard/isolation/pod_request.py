@@ -4,14 +4,16 @@ pod_check.py then checks the pod that was admitted, and what a spec cannot ask f
 """
 
 import math
+from collections.abc import Sequence
 
 from orchestrator.config.base import KIB, MIB
 from orchestrator.config.kubernetes import KubernetesSettings
-from orchestrator.guard.isolation.wanted import SHARED_MEMORY, Json, Wanted
+from orchestrator.guard.isolation.wanted import SHARED_MEMORY, Json, Wanted, user_id
 from orchestrator.guard.verdict import Denied
-from orchestrator.layout import HOME, HOSTNAME, UID, WORKSPACE
+from orchestrator.layout import HOME, HOSTNAME, KIT, WORKSPACE
 
 CONTAINER = "sandbox"
+LENDER = "kit"  # runs first, to lend its Python to a plain image
 VOLUMES = {WORKSPACE: "workspace", HOME: "home", "/tmp": "tmp", SHARED_MEMORY: "shm"}
 
 _NODE_FILES = 16 * MIB  # logs and /etc/hosts count as the pod's use of the node's disk
@@ -21,7 +23,10 @@ _HOSTS_KEY = "sandbox-orchestrator/hosts"
 _HOSTS = f"127.0.0.1 localhost\n::1 localhost ip6-localhost ip6-loopback\n127.0.0.1 {HOSTNAME}\n"
 
 
-def request(wanted: Wanted, settings: KubernetesSettings, metadata: Json) -> Json:
+def request(
+    wanted: Wanted, settings: KubernetesSettings, metadata: Json, make_kit: Sequence[str] = ()
+) -> Json:
+    uid = user_id(wanted.user)
     spec: Json = {
         "containers": [_container(wanted, settings)],
         "volumes": _volumes(wanted),
@@ -34,12 +39,14 @@ def request(wanted: Wanted, settings: KubernetesSettings, metadata: Json) -> Jso
         "enableServiceLinks": False,
         "securityContext": {
             "runAsNonRoot": True,
-            "runAsUser": UID,
-            "runAsGroup": UID,
-            "fsGroup": UID,
+            "runAsUser": uid,
+            "runAsGroup": uid,
+            "fsGroup": uid,
             "seccompProfile": _seccomp(wanted, settings),
         },
     }
+    if wanted.plain_image:
+        _lend_python(spec, wanted.plain_image, make_kit)
     if wanted.runtime:
         spec["runtimeClassName"] = wanted.runtime
     metadata = metadata | {"annotations": metadata["annotations"] | {_HOSTS_KEY: _HOSTS}}
@@ -58,7 +65,7 @@ def _container(wanted: Wanted, settings: KubernetesSettings) -> Json:
     return {
         "name": CONTAINER,
         "image": wanted.image,
-        "command": [word.replace("$", "$$") for word in wanted.command],  # or $(NAME) is expanded
+        "command": _literal(wanted.command),
         "workingDir": WORKSPACE,
         "env": [{"name": "HOME", "value": HOME}],
         "resources": {
@@ -66,7 +73,7 @@ def _container(wanted: Wanted, settings: KubernetesSettings) -> Json:
             "requests": _resources(*set_aside, disk),
         },
         "volumeMounts": [
-            *({"name": name, "mountPath": path} for path, name in VOLUMES.items()),
+            *({"name": name, "mountPath": path} for path, name in _names(wanted).items()),
             {"name": "hosts", "mountPath": "/etc/hosts", "subPath": "hosts", "readOnly": True},
         ],
         # This is a file on the node that anyone may write, with no size limit. /root is closed.
@@ -80,13 +87,36 @@ def _container(wanted: Wanted, settings: KubernetesSettings) -> Json:
     }
 
 
+def _lend_python(spec: Json, plain_image: str, make_kit: Sequence[str]) -> None:
+    (container,) = spec["containers"]
+    mount = {"name": LENDER, "mountPath": KIT}
+    lender = {"name": LENDER, "command": _literal(make_kit), "volumeMounts": [mount]}
+    spec["initContainers"] = [container | lender]
+    spec["volumes"].append({"name": LENDER, "emptyDir": {"medium": "Memory", "sizeLimit": "64Mi"}})
+    del container["workingDir"]
+    container["image"] = plain_image
+    container["volumeMounts"].append(mount | {"readOnly": True})
+    container["terminationMessagePath"] = f"{KIT}/closed/termination-log"  # it may have no /root
+
+
+def _literal(command: Sequence[str]) -> list[str]:
+    return [word.replace("$", "$$") for word in command]  # or $(NAME) is expanded
+
+
+def _names(wanted: Wanted) -> dict[str, str]:
+    """Of the volume at each writable path."""
+    paths = dict.fromkeys([*[WORKSPACE] * wanted.workspace_on_disk, *wanted.memory_folders])
+    return {path: VOLUMES.get(path, f"folder-{n}") for n, path in enumerate(paths)}
+
+
 def _volumes(wanted: Wanted) -> list[Json]:
-    folders = {WORKSPACE: {"sizeLimit": _bytes(wanted.limits.disk)}}
+    on_disk = {"sizeLimit": _bytes(wanted.limits.disk)}
+    names, folders = _names(wanted), {WORKSPACE: on_disk} if wanted.workspace_on_disk else {}
     for path, size in wanted.memory_folders.items():
         folders[path] = {"medium": "Memory", "sizeLimit": _bytes(size)}
     field = {"apiVersion": "v1", "fieldPath": f"metadata.annotations['{_HOSTS_KEY}']"}
     hosts = {"defaultMode": 0o444, "items": [{"path": "hosts", "fieldRef": field}]}
-    writable = [{"name": VOLUMES[path], "emptyDir": folder} for path, folder in folders.items()]
+    writable = [{"name": names[path], "emptyDir": folder} for path, folder in folders.items()]
     return [*writable, {"name": "hosts", "downwardAPI": hosts}]
 
 

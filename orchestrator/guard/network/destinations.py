@@ -30,6 +30,7 @@ PROVIDER_HOST = "api.anthropic.com"
 BY_RULES = "network.rules"  # allows a connection only for its requests to be judged one by one
 NOT_LISTED = "not listed"  # its mend is `--allow-host`, the only one that the agent may see
 MAX_ATTEMPTS = 4
+ALLOW_FLAG = "--allow-host {}"
 
 _LOOPBACK = [ip_address("127.0.0.1"), ip_address("::1")]
 
@@ -46,8 +47,9 @@ class DialPlan:
 class Destinations:
     """The `[network]` section, ready to be asked."""
 
-    def __init__(self, network: Network) -> None:
-        self._network = network
+    def __init__(self, network: Network, allow_by: str = ALLOW_FLAG) -> None:
+        """`allow_by` is the advice on a host that is not listed, with {} for it."""
+        self._network, self._allow_by = network, allow_by
         self._private = [ip_network(text) for text in network.allow_private]
         self._fixed = {name: ip_address(text) for name, text in network.addresses.items()}
         self._models: set[Target] = set()
@@ -90,7 +92,15 @@ class Destinations:
         reason = f"{named} is not in network.allow"
         if self._network.mode != "proxy":
             reason = f"the network is off, so {named} is out of reach"
-        return Verdict("deny", reason, NOT_LISTED, _allow_flag(target))
+        return Verdict("deny", reason, NOT_LISTED, self._how_to_allow(target))
+
+    def forward(self, target: Target) -> Verdict:
+        """For a place that `network.forwards` names. Its bytes must not be a way round a guard."""
+        if self._is_model(target):
+            return _deny(f"{target} is the model API, which is reached only through the gateway")
+        if target.port in self._rules_for(target) or self._ruled_alias(target):
+            return _deny(f"{target} has network.rules, which cannot judge plain TCP")
+        return Verdict("allow", f"network.forwards has {target}", "network.forwards")
 
     def request(self, request: ProxyRequest) -> Verdict:
         """Whether this request may be sent. If a rule allows it, `by` is that rule's name."""
@@ -152,8 +162,11 @@ class Destinations:
         raise Denied(
             f"the host's own proxy takes plain HTTP only by name, and {target.host} could "
             "then lead to an address that was not checked; use https://",
-            mend=trust_it if self._spelt_out(target) else _allow_flag(target),
+            mend=trust_it if self._spelt_out(target) else self._how_to_allow(target),
         )
+
+    def _how_to_allow(self, target: Target) -> str:
+        return self._allow_by.format(shlex.quote(_pattern(target)))
 
     def _spelt_out(self, target: Target) -> bool:
         """Whether the user wrote this very name. Under a wildcard, the container chose it."""
@@ -200,10 +213,6 @@ def _fits(rule: NetworkRule, request: ProxyRequest) -> bool:
 
 def _deny(reason: str, mend: str = "") -> Verdict:
     return Verdict("deny", reason, mend=mend)
-
-
-def _allow_flag(target: Target) -> str:
-    return f"--allow-host {shlex.quote(_pattern(target))}"
 
 
 def _pattern(target: Target) -> str:

@@ -94,7 +94,11 @@ async def disk(config: SandboxConfig) -> Check:
                 'gVisor\'s shim drops it on some clusters: there, set workspace.storage = "disk".'
             )
             return Check("disk limit", "fail", f"wrote twice {limit}", mend)
-    scope = "each file, not their sum" if config.workspace.storage == "disk" else "the workspace"
+    scope = (
+        "each file, and their sum is measured"
+        if config.workspace.storage == "disk"
+        else "the workspace"
+    )
     return Check("disk limit", "pass", f"{limit} held; it bounds {scope}")
 
 

@@ -1,19 +1,23 @@
 """Sends stored files into the sandbox, and the repository that goes with them."""
 
+import io
 import logging
 import os
 import posixpath
+import re
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Self
 
 from orchestrator.config import SandboxConfig
 from orchestrator.errors import LimitError
-from orchestrator.guard.files.tree import Tree, ancestors, decode, encode, folders_above
+from orchestrator.guard.files.leftovers import Leftovers, Names, divide
+from orchestrator.guard.files.tree import Entry, Tree, ancestors, decode, encode, folders_above
 from orchestrator.store import disk, shelves
 from orchestrator.store.baseline import Baseline, by_pack
+from orchestrator.store.packer import LARGE, Packer
 from orchestrator.store.saves import Save
 from orchestrator.text import some
 from orchestrator.wire.guest import Guest
@@ -47,10 +51,17 @@ class Workspace:
     """The files that one sandbox was loaded with."""
 
     def __init__(
-        self, guest: Guest, source: Source, config: SandboxConfig, at_start: Callable[[], Picture]
+        self,
+        guest: Guest,
+        source: Source,
+        config: SandboxConfig,
+        at_start: Callable[[], Picture],
+        leftovers: frozenset[str],
     ) -> None:
         baseline = source.baseline
         self.withheld, self.file_count = baseline.withheld, len(baseline.files)
+        self.leftovers = leftovers
+        """What cached set-up made here. It is no part of the changes."""
         self.resumes = [run.name for run in source.earlier.lineage] if source.earlier else []
         """The runs whose files it started from."""
         self._folder, self._baseline = source.folder, baseline
@@ -58,32 +69,60 @@ class Workspace:
         self._keeper = partial(Keeper, guest, baseline, config.workspace, at_start)
 
     @classmethod
-    async def load(cls, guest: Guest, source: Source, config: SandboxConfig) -> Self:
-        """Copy the source into the guest's working folder."""
-        baseline, earlier = source.baseline, source.earlier
+    async def load(
+        cls, guest: Guest, source: Source, config: SandboxConfig, already: Names | None = None
+    ) -> Self:
+        """Copy the source into the guest's working folder, where set-up has left `already`."""
+        baseline, earlier, files = source.baseline, source.earlier, source.files
+        left = Leftovers()
+        if already:
+            folders = folders_above(files).union(baseline.folders)
+            left = divide(already, baseline.files.keys() | files.keys(), folders)
         if baseline.commit is None and not (earlier and earlier.changes):
-            return cls(guest, source, config, partial(Picture.at_start, {}, {}, {}))
+            return cls(guest, source, config, partial(Picture.at_start, {}, {}, {}), left.kept)
 
         @disk.storing()
         def unpack(talk: Dialogue) -> Callable[[], Picture]:
-            files = baseline.files
-            if earlier:
-                files = {p: entry for p, entry in files.items() if p not in earlier.changes}
-                files |= {p: new for p, (_, new) in earlier.changes.items() if new}
-            content = earlier.content if earlier else shelves.Content(shelves.shared())
-            _require_room(baseline, content, config)
-            signatures = send(talk, content, baseline, files)
+            _require_room(source, config)
+            talk.say(("remove", [*map(encode, left.in_the_way)]))
+            signatures = send(talk, source.content, baseline, files, left.kept)
             return partial(Picture.at_start, baseline.files, files, signatures)
 
         async with await guest.spawn_program("workspace_load", guest.cwd) as program:
-            return cls(guest, source, config, await talk_to(program, unpack))
+            return cls(guest, source, config, await talk_to(program, unpack), left.kept)
 
     def keeper(self, run_folder: Path) -> Keeper:
         """What saves this workspace in a run's folder. Ask for one only."""
         inner = [folder for folder in self._baseline.scopes if folder]
         save = Save(run_folder, self._folder, self._name, self._baseline.head, inner, self.resumes)
         claim, self._claim = self._claim, None
-        return self._keeper(save, claim)
+        return self._keeper(save, claim, self.leftovers)
+
+
+async def put(guest: Guest, content: shelves.Content, files: Mapping[str, Entry | None]) -> None:
+    """Write these files over whatever is at their paths, or with None, remove that."""
+
+    @disk.storing()
+    def unpack(talk: Dialogue) -> None:
+        talk.say(("remove", [*map(encode, files)]))
+        with tempfile.TemporaryDirectory() as packs:
+            # A stored pack holds other files too, and this sandbox may not be meant to see them.
+            with Packer(shelves.Shelf(Path(packs))) as packer:
+                for path, entry in files.items():
+                    if entry:
+                        _add(packer, path, entry, content.read(entry))
+                alone = packer.finish()
+            send(talk, shelves.Content(Path(packs)), Baseline(), alone)
+
+    async with await guest.spawn_program("workspace_load", guest.cwd) as program:
+        await talk_to(program, unpack)
+
+
+def _add(packer: Packer, path: str, entry: Entry, data: bytes) -> None:
+    if entry.size > LARGE:
+        packer.add_large(path, entry.mode, io.BytesIO(data), entry.size)
+    else:
+        packer.add(path, entry.mode, data)
 
 
 async def copy_in(
@@ -116,7 +155,11 @@ async def copy_in(
 
 
 def send(
-    talk: Dialogue, content: shelves.Content, baseline: Baseline, files: Tree
+    talk: Dialogue,
+    content: shelves.Content,
+    baseline: Baseline,
+    files: Tree,
+    leftovers: Collection[str] = (),
 ) -> dict[str, bytes]:
     """Put `files` in place, over the baseline's commit if it has one. Returns their signatures."""
     repository = baseline.commit is not None
@@ -144,7 +187,7 @@ def send(
         talk.say(("end",))
         talk.take(1)
         return {}
-    for name, text in _git_files(baseline).items():
+    for name, text in _git_files(baseline, leftovers).items():
         talk.say(("file", f".git/{name}".encode(), encode(text)))
     tracked = sorted(
         (encode(path), entry.mode, bytes.fromhex(entry.oid), files.get(path) is entry)
@@ -156,13 +199,16 @@ def send(
     return signatures
 
 
-def _git_files(baseline: Baseline) -> dict[str, str]:
+def _git_files(baseline: Baseline, leftovers: Collection[str]) -> dict[str, str]:
     # Patterns from above a subfolder are left out where they name a path, which would be wrong.
     excludes = [
         line
         for outer in baseline.scopes[""]
         for line in outer.text.split("\n")
         if line and not (outer.prefix and "/" in line.rstrip("/").removeprefix("**/"))
+    ]
+    excludes += [
+        "/" + re.sub(r"([\\*?[ ])", r"\\\1", p) for p in sorted(leftovers) if "\n" not in p
     ]
     return {
         **_GIT_FILES,
@@ -172,10 +218,8 @@ def _git_files(baseline: Baseline) -> dict[str, str]:
     }
 
 
-def _require_room(baseline: Baseline, content: shelves.Content, config: SandboxConfig) -> None:
-    packs = sum(content.locate(name).stat().st_size for name in baseline.packs)
-    needed = packs + sum(entry.size for entry in baseline.files.values())
-    limits, in_memory = config.limits, config.workspace.storage == "memory"
+def _require_room(source: Source, config: SandboxConfig) -> None:
+    needed, limits, in_memory = source.size, config.limits, config.workspace.storage != "disk"
     if needed > limits.disk or (in_memory and needed > limits.memory):
         mend = (
             "limits.disk"

@@ -4,6 +4,7 @@ The folder is read here and never again until `apply`, so the record and the san
 bytes even if the user goes on working.
 """
 
+import functools
 import logging
 import os
 import threading
@@ -17,6 +18,7 @@ from orchestrator.config.paths import home
 from orchestrator.config.workspace import WorkspaceSettings
 from orchestrator.errors import ConfigError
 from orchestrator.guard.files.rules import ALWAYS_IGNORED
+from orchestrator.guard.files.tree import Tree
 from orchestrator.store import claims, disk, packs, shelves
 from orchestrator.store.baseline import Baseline
 from orchestrator.store.saves import Save
@@ -83,6 +85,27 @@ class Source:
             baseline = Baseline.stored(save.baseline)
             unless_done.pop_all()
         return cls(save.folder, baseline, save.baseline, save, claim)
+
+    @functools.cached_property
+    def files(self) -> Tree:
+        """The baseline's, with the changes of the run that is resumed."""
+        if not self.earlier:
+            return self.baseline.files
+        changes = self.earlier.changes
+        kept = {path: entry for path, entry in self.baseline.files.items() if path not in changes}
+        return kept | {path: new for path, (_, new) in changes.items() if new}
+
+    @property
+    def content(self) -> shelves.Content:
+        return self.earlier.content if self.earlier else shelves.Content(shelves.shared())
+
+    @functools.cached_property
+    def size(self) -> int:
+        """What it takes in a sandbox: the files, and the packs of their commit."""
+        content = self.content
+        with disk.storing():
+            packs = sum(content.locate(name).stat().st_size for name in self.baseline.packs)
+        return packs + sum(entry.size for entry in self.baseline.files.values())
 
     def release(self) -> None:
         """No sandbox needs this any more. What a run has saved from it stays. Safe to repeat."""

@@ -41,9 +41,10 @@ class Capture:
     """No signature is believed, and every file is read."""
     anew: Collection[str]
     """Files to fetch again, although the host has them."""
+    leftovers: Collection[str]
 
     def __post_init__(self) -> None:
-        self._rules = PathRules(self.settings)
+        self._rules = PathRules(self.settings, leftovers=self.leftovers)
         self._now: dict[str, Folder] = {}
         self._stale: dict[str, tuple[int, bool, bool]] = {}  # files to read: size, then roles
         self._known_names: dict[str, set[str]] | None = None

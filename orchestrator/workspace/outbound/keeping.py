@@ -10,7 +10,7 @@ import logging
 import time
 import weakref
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable, Iterable
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 
@@ -19,6 +19,7 @@ import anyio
 from orchestrator.config.workspace import WorkspaceSettings
 from orchestrator.errors import LimitError, SandboxError
 from orchestrator.guard.files.listing import AnswerChecks
+from orchestrator.guard.files.tree import Entry, same
 from orchestrator.guard.verdict import Denied
 from orchestrator.store import artifacts, claims, disk, shelves
 from orchestrator.store.baseline import Baseline
@@ -52,6 +53,7 @@ class Keeper:
     save: Save
     _claim: claims.Claim | None
     """Keeps the baseline in the store until the run's first save does."""
+    _leftovers: frozenset[str]
 
     def __post_init__(self) -> None:
         self.changes = Changes(self.save)
@@ -60,6 +62,8 @@ class Keeper:
         self._program: Process | None = None
         self._seen: Picture | None = None
         self._saved: Picture | None = None
+        self._held: Picture | None = None
+        self._by_setup: dict[str, Entry | None] = {}
         self._pack_sizes: dict[str, int] = {}
         # The packs that each picture and each `Changes` needs while it lives.
         self._in_use = weakref.WeakKeyDictionary[object, set[str]]()
@@ -73,17 +77,41 @@ class Keeper:
         every file to find those too, which the last look of a run should.
         """
         async with self._looking:
-            # A resumed run starts with the packs of the earlier one, which may be removed.
-            repack = self._seen is None or self._is_wasteful(self._seen)
+            return await self._look_best(afresh, thorough and not self._is_settled)
+
+    async def hold(self, *, thorough: bool) -> None:
+        """From now on the changes are those of this moment, and only artifacts follow the files."""
+        async with self._looking:
+            self._held = await self._look_best(True, thorough)
+            self._stop()
+
+    async def release(
+        self,
+        installed: Iterable[str],
+        put_back: Callable[[dict[str, Entry | None]], Awaitable[None]],
+    ) -> None:
+        """Follow the files again, and take all that has happened since `hold` for set-up's doing.
+
+        The `installed` folders stay out for good. Earlier changes that it wrote over are put back.
+        """
+        async with self._looking:
+            held, self._held = self._held, None
+            assert held is not None
             try:
-                if self._program and not (afresh or thorough or repack):
-                    with suppress(SandboxError):  # the agent may have killed it
-                        return await self._look(Capture.touched, thorough, repack)
-                return await self._look(Capture.whole, thorough, repack)
-            except Denied:
-                picture = await self._look(Capture.known, thorough, repack)
+                self._leftovers |= set(installed) - held.folders.keys()
+                before, now = held.changes, (await self._look_best(True, False)).changes
+                undone = {
+                    path: new
+                    for path, (_, new) in before.items()
+                    if path not in now or not same(now[path].new, new)
+                }
+                if undone:
+                    await put_back(undone)
+                self._by_setup = {path: new for path, (_, new) in now.items() if path not in before}
+                held = None
+            finally:
+                self._held = held
                 self._stop()
-                return picture
 
     async def keep(self, picture: Picture, checkpoint: Checkpoint | None = None) -> Changes:
         """Make a picture the run's save. If this fails, the last save stands."""
@@ -108,6 +136,23 @@ class Keeper:
             self._recent.clear()
             await in_thread(self._tidy, list(self._in_use.values()))
 
+    @property
+    def _is_settled(self) -> bool:
+        return self._held is not None and not self._settings.artifacts
+
+    async def _look_best(self, afresh: bool, thorough: bool) -> Picture:
+        # A resumed run starts with the packs of the earlier one, which may be removed.
+        repack = self._seen is None or self._is_wasteful(self._seen)
+        try:
+            if self._program and not (afresh or thorough or repack):
+                with suppress(SandboxError):  # the agent may have killed it
+                    return await self._look(Capture.touched, thorough, repack)
+            return await self._look(Capture.whole, thorough, repack)
+        except Denied:
+            picture = await self._look(Capture.known, thorough, repack)
+            self._stop()
+            return picture
+
     async def _look(
         self, way: Callable[[Capture], Picture], thorough: bool, repack: bool
     ) -> Picture:
@@ -115,23 +160,27 @@ class Keeper:
         if not self._program or way is not Capture.touched:
             self._stop()
             self._program = await self._guest.spawn_program("workspace_scan", self._guest.cwd)
-        needed = list(self._in_use.values())
+        needed, settings, held = list(self._in_use.values()), self._settings, self._held
+        if held:  # what a check or a set-up command writes is not even fetched
+            settings = settings.model_copy(update={"exclude": ("**",)})
 
         @disk.storing()
         def take(talk: Dialogue) -> Picture:
             self._tidy(needed)
             shelf, checks = shelves.Shelf(self._packs), AnswerChecks(self._settings)
             before = self._seen or self._at_start()
-            facts = self._content, self._settings, self._baseline, before
+            facts = self._content, settings, self._baseline, before, thorough
             anew = before.brought if repack else {}
             with ExitStack() as unless_done:
                 unless_done.callback(self._tidy, needed, always=True)
-                picture = way(Capture(Scanner(talk, checks), shelf, *facts, thorough, anew))
+                picture = way(Capture(Scanner(talk, checks), shelf, *facts, anew, self._leftovers))
                 packs = (file for file in shelf.written if file.suffix == ".pack")
                 self._pack_sizes |= {pack.stem: pack.stat().st_size for pack in packs}
                 checks.gathered([*picture.folders, *picture.unread, *picture.brought], picture.size)
                 unless_done.pop_all()
-            return picture
+            if held:
+                return replace(picture, held=held, no_room=held.no_room | picture.no_room)
+            return replace(picture, by_setup=self._by_setup) if self._by_setup else picture
 
         program, self._program = self._program, None  # a failure closes it
         try:

@@ -5,9 +5,11 @@ A picture shares its untouched folders with the one before, so a new one costs w
 
 import functools
 from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple, Self
 
+from orchestrator.guard.files.leftovers import agents_own
 from orchestrator.guard.files.rules import Place
 from orchestrator.guard.files.tree import Change, Entry, Tree, folders_above, parent
 
@@ -63,6 +65,10 @@ class Picture:
     folders: dict[str, Folder]
     no_room: dict[str, str] = field(default_factory=dict)
     """What did not fit within the limits, and why."""
+    by_setup: Mapping[str, Entry | None] = field(default_factory=dict)
+    """What a set-up command changed, as it left it."""
+    held: "Picture | None" = None
+    """An earlier picture whose changes stand, because no agent has worked since."""
 
     @classmethod
     def at_start(cls, baseline: Tree, files: Tree, signatures: dict[str, bytes]) -> Self:
@@ -84,7 +90,8 @@ class Picture:
 
     @functools.cached_property
     def packs(self) -> set[str]:
-        return {known.entry.pack for known in self.brought.values()}
+        packs = {known.entry.pack for known in self.brought.values()}
+        return packs | self.held.packs if self.held else packs
 
     @functools.cached_property
     def size(self) -> int:
@@ -92,11 +99,14 @@ class Picture:
 
     @property
     def changes(self) -> dict[str, Change]:
+        if self.held:
+            return self.held.changes
         gone = (
             Folder(self.originals[path]) for path in self.originals.keys() - self.folders.keys()
         )
         folders = [*self.folders.values(), *gone]
-        return dict(sorted(item for each in folders for item in each.changes.items()))
+        found = dict(sorted(item for each in folders for item in each.changes.items()))
+        return agents_own(found, self.by_setup) if self.by_setup else found
 
     @property
     def artifacts(self) -> Tree:
@@ -104,4 +114,5 @@ class Picture:
 
     @property
     def unread(self) -> dict[str, str]:
-        return {path: why for each in self.folders.values() for path, why in each.unread.items()}
+        folders = (self.held or self).folders.values()
+        return {path: why for each in folders for path, why in each.unread.items()}

@@ -84,20 +84,23 @@ def network() -> "dict[str, list[str]]":
     return {"interfaces": found, "reached": reached}
 
 
+def mounts() -> "list[tuple[str, bytes]]":
+    with open("/proc/self/mounts", "rb") as table:
+        rows = [line.split()[1:3] for line in table]
+    # The table spells a space in a path as \040.
+    return [(path.decode("unicode_escape"), kind) for path, kind in rows]
+
+
 def writable() -> "list[str]":
     """Mounts that we can write and that are not memory. The node makes one for an image VOLUME."""
-    with open("/proc/self/mounts", "rb") as table:
-        mounts = [line.split()[1:3] for line in table]
-    # The table spells a space in a path as \040.
-    paths = [path.decode("unicode_escape") for path, kind in mounts if kind not in MEMORY]
+    paths = [path for path, kind in mounts() if kind not in MEMORY]
     return [path for path in paths if os.access(path.encode("latin-1"), os.W_OK)]
 
 
 def capacity() -> "dict[str, object]":
     """What the node and its runtime really give, whatever the pod's spec says."""
-    folders = {
-        path: os.statvfs(path) for path in (os.getcwd(), os.environ["HOME"], "/tmp", "/dev/shm")
-    }
+    paths = [path for path, _ in mounts() if os.access(path.encode("latin-1"), os.W_OK)]
+    folders = {path: os.statvfs(path.encode("latin-1")) for path in paths}
     with open("/proc/version") as version:
         return {
             "kernel": version.read(),
@@ -108,10 +111,13 @@ def capacity() -> "dict[str, object]":
 
 def main(patience: str, *command: str) -> None:
     take_pipe(float(patience))
-    print(json.dumps({**network(), **capacity(), "writable": writable()}), flush=True)
+    # The kubelet names the API service whatever the pod says.
+    variables = {k: v for k, v in os.environ.items() if not k.startswith("KUBERNETES_")}
+    image = {"variables": variables, "folder": os.getcwd()}
+    print(json.dumps({**network(), **capacity(), **image, "writable": writable()}), flush=True)
     # A crash must not hand its memory to the node's core dump handler.
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    # The kubelet names the API service whatever the pod says, and an image's own may be secret.
+    # An image's own variables may be secret, so the host chooses among them.
     os.execve(command[0], command, {name: os.environ[name] for name in ("HOME", "PATH")})
 
 

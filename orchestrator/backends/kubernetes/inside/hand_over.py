@@ -16,7 +16,9 @@ def main() -> None:
     silent, held_open = os.pipe()
     os.dup2(silent, 0)
     os.set_inheritable(held_open, True)
-    os.execve("/bin/sh", ["sh", "-c", "read _"], {})
+    if os.path.exists("/bin/sh"):
+        os.execve("/bin/sh", ["sh", "-c", "read _"], {})
+    os.read(0, 1)
 
 
 if __name__ == "__main__":
