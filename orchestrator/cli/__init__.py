@@ -37,6 +37,7 @@ _COMMANDS = {
     "rebuild": "rebuild:rebuild",
     "image": "image:image",
     "engine": "engine:engine",
+    "index-credential": "index_credential:index_credential",
 }
 
 
