@@ -1,4 +1,4 @@
-"""`index-credential`: how a set-up step's rule gets a secret from the host's pip or npm settings."""
+"""`index-credential`: how a rule gets a secret from the host's own pip or npm settings."""
 
 import click
 

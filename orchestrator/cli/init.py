@@ -1,4 +1,4 @@
-"""`init`: writes a commented config file, or prints its JSON Schema."""
+"""`init`: writes a commented config file or one for a project, or prints the JSON Schema."""
 
 import click
 
@@ -8,9 +8,15 @@ from orchestrator.errors import ConfigError
 
 @click.command()
 @click.argument("file", type=click.Path(readable=False), required=False)
+@click.option(
+    "--workspace",
+    metavar="DIR",
+    help="Write this project's set-up steps and check instead. Default file: ./orchestrator.toml.",
+)
 @click.option("--schema", is_flag=True, help="Print the config's JSON Schema instead.")
-def init(file: str | None, schema: bool) -> None:
+def init(file: str | None, workspace: str | None, schema: bool) -> None:
     """Write a commented config file. Default: your own, which every run reads."""
+    import shlex
     from pathlib import Path
 
     from orchestrator.config import reference
@@ -19,13 +25,22 @@ def init(file: str | None, schema: bool) -> None:
     if schema:
         click.echo(reference.schema(), nl=False)
         return
-    path = Path(file).expanduser() if file else user_config_file()
+    if workspace is None:
+        path = Path(file).expanduser() if file else user_config_file()
+        text, advice = reference.template(), " Use it with --config." if file else ""
+    else:
+        from orchestrator.config.root import SandboxConfig
+        from orchestrator.project.draft import draft
+
+        path = Path(file or "orchestrator.toml").expanduser()
+        text = draft(Path(workspace).expanduser(), SandboxConfig.load().workspace)
+        advice = f" Read it, then use it with --config {shlex.quote(str(path))}."
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with path.open("x", encoding="utf-8") as handle:
-            handle.write(reference.template())
+            handle.write(text)
     except FileExistsError:
         raise ConfigError(f"{path} exists, and was left as it is. Name another file.") from None
     except OSError as error:
         raise ConfigError(f"Cannot write {path}: {error.strerror}.") from None
-    output.note(f"Wrote {path}." + (" Use it with --config." if file else ""))
+    output.note(f"Wrote {path}.{advice}")

@@ -31,6 +31,8 @@ class Access:
     variables: dict[str, str] = field(default_factory=dict)
     commands: list[str] = field(default_factory=list)
     """To run first, for the settings that no variable can carry."""
+    scopes: dict[str, str] = field(default_factory=dict)
+    """The npm scopes that have a registry of their own."""
     warnings: list[str] = field(default_factory=list)
     hints: list[str] = field(default_factory=list)
 
@@ -136,9 +138,8 @@ def _point_at(ecosystem: str, indexes: list[Index], found: Access) -> None:
         }
     elif ecosystem == "npm":
         variables = {"npm_config_registry": "".join(urls)}
-        lines = [
-            shlex.quote(f"{index.scope}:registry={index.url}") for index in indexes if index.scope
-        ]
+        found.scopes = {index.scope: index.url for index in indexes if index.scope}
+        lines = [shlex.quote(f"{scope}:registry={url}") for scope, url in found.scopes.items()]
         found.commands += [f"echo {line} >> ~/.npmrc" for line in lines]
     elif ecosystem == "go" and urls:
         # go.sum still vouches for each module. The checksum database would be one more host.

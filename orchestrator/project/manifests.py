@@ -1,0 +1,91 @@
+"""Reads a hostile project's files: only those that a sandbox would get, and through no link."""
+
+import json
+import posixpath
+import re
+import tomllib
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TypeVar
+
+from orchestrator.config.base import MIB
+from orchestrator.errors import ConfigError
+from orchestrator.guard.files.patterns import Globs
+from orchestrator.guard.files.tree import ancestors, join
+from orchestrator.text import one_line
+from orchestrator.workspace.nofollow import Root
+
+MAX_BYTES = 16 * MIB  # the lock file of a large monorepo
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Manifests:
+    """One folder of the workspace. All paths start there."""
+
+    root: Root
+    paths: frozenset[str]
+    folder: str = ""
+
+    def __contains__(self, path: str) -> bool:
+        return path in self.paths
+
+    def inside(self, folder: str) -> "Manifests":
+        below = (p.removeprefix(f"{folder}/") for p in self.paths if p.startswith(f"{folder}/"))
+        return Manifests(self.root, frozenset(below), folder) if folder else self
+
+    def matching(self, *globs: str) -> list[str]:
+        wanted = Globs(globs)
+        return sorted(path for path in self.paths if wanted.match(path, False))
+
+    def present(self, *globs: str) -> list[str]:
+        """Those of the globs that name a file, or a folder with one in it."""
+        return [glob for glob in dict.fromkeys(globs) if self.matching(glob, f"{glob}/**")]
+
+    def local(self, path: str, start: str = "") -> str | None:
+        """The file or folder that a manifest in `start` means, if it is in this folder."""
+        path = posixpath.normpath(posixpath.join(start, path))
+        found = path in (".", *self.paths) or any(path in ancestors(p) for p in self.paths)
+        return path if found else None
+
+    def text(self, path: str) -> str:
+        """Empty if there is no such file."""
+        data = self.root.peek(join(self.folder, path), MAX_BYTES + 1) if path in self else b""
+        if len(data) > MAX_BYTES:
+            raise ConfigError(f"{self._name(path)} is over 16 MiB. Write its step by hand.")
+        return data.decode(json.detect_encoding(data), "replace").replace("\r\n", "\n")
+
+    def toml(self, path: str) -> object:
+        return self._parsed(path, tomllib.loads, "TOML")
+
+    def json(self, path: str) -> object:
+        return self._parsed(path, json.loads, "JSON")
+
+    def _parsed(self, path: str, parse: Callable[[str], object], language: str) -> object:
+        try:
+            return parse(self.text(path))
+        except (ValueError, RecursionError) as error:
+            why = one_line(str(error), 120)
+            raise ConfigError(f"{self._name(path)} is not {language}: {why}. Mend it.") from None
+
+    def _name(self, path: str) -> str:
+        return one_line(join(self.folder, path), 120)
+
+
+def dig(kind: type[T], data: object, *keys: str) -> T:
+    """The value under these keys, or an empty one if it is missing or of another kind."""
+    for key in keys:
+        data = data.get(key) if isinstance(data, dict) else None
+    return data if isinstance(data, kind) else kind()
+
+
+def literal(path: str) -> str:
+    """A glob for this one path."""
+    return re.sub(r"^[! ]| $|[\\*?\[]", r"\\\g<0>", path)
+
+
+def version(text: str) -> tuple[int, ...]:
+    """The first version in a text, which is the lowest of a range as people write them."""
+    found = re.search(r"(?<![<\d.])(?<!<=)(\d{1,4})(?:\.(\d{1,4}))?", text.replace(" ", ""))
+    return (int(found[1]), int(found[2] or 0)) if found else ()
