@@ -10,6 +10,7 @@ from pathlib import Path
 import tomlkit
 from tomlkit.items import Item, Table
 
+from orchestrator.config.sources import MAX_FILE_BYTES
 from orchestrator.config.workspace import WorkspaceSettings
 from orchestrator.errors import ConfigError
 from orchestrator.guard.files.tree import ancestors, join
@@ -23,7 +24,7 @@ from orchestrator.workspace.nofollow import open_folder
 
 log = logging.getLogger(__name__)
 
-# Python's own build may need any of the others.
+# In this order: Cargo's step copies all that is there, and Python's build may need the others.
 _ECOSYSTEMS = {
     "cargo": (cargo.MARKS, cargo.recipe),
     "go": (go.MARKS, go.recipe),
@@ -70,7 +71,12 @@ def draft(workspace: Path, settings: WorkspaceSettings) -> str:
         log.warning("%s", one_line(warning))
     head = "Made from the project's manifests and this host's indexes. Read it before you use it."
     comments = "".join(f"# {line}\n" for line in _lines([head, *whole.warnings, *hints]))
-    return comments + tomlkit.dumps(_document(whole, checks, steps))
+    text = comments + tomlkit.dumps(_document(whole, checks, steps))
+    if len(text.encode()) > MAX_FILE_BYTES:
+        raise ConfigError(
+            "The manifests name more than a config can hold. Write the steps by hand."
+        )
+    return text
 
 
 def _folders(files: Manifests, marks: tuple[str, ...], warnings: list[str]) -> list[str]:
@@ -118,7 +124,7 @@ def _step(step: Step, folder: str, access: Access) -> Table:
     enter = [f"cd {shlex.quote(f'./{folder}')}"] if folder else []
     run = " &&\n".join([*enter, *access.commands, *step.commands])
     plain = "\n" in run and "'''" not in run and run.replace("\n", "").isprintable()
-    table["run"] = tomlkit.string(f"{run}\n", literal=True, multiline=True) if plain else run
+    table["run"] = tomlkit.value(f"'''\n{run}\n'''") if plain else run
     table["inputs"] = _list(join(literal(folder), glob) for glob in step.inputs)
     if access.allow or not access.rules:
         table["allow"] = _list(access.allow)

@@ -48,18 +48,18 @@ def step(files: Manifests, made: Recipe, folders: list[str], wanted: list[str] |
     for folder in folders:
         suffix = f"[{','.join(dict.fromkeys(wanted))}]" if wanted else ""
         words += ["-e", ("." if folder == "." else f"./{folder}") + suffix]
-        result.variables |= without_git(files, made, folder)
+        result.variables |= _without_git(files, made, folder)
         if _COMPILED.search(_build_settings(files, folder)):
             result.inputs.append("*" if folder == "." else literal(folder))
             made.packages += ["build-essential", "python3-dev"]
             made.warnings.append("The project compiles code, so any change builds it again.")
         else:
-            result.inputs += inputs(files, folder)
+            result.inputs += _inputs(files, folder)
     result.commands.append(shlex.join(words))
     return result
 
 
-def inputs(files: Manifests, folder: str) -> list[str]:
+def _inputs(files: Manifests, folder: str) -> list[str]:
     """The metadata, each file that it names, and what shows a build where the code is."""
     own = files.inside("" if folder == "." else folder)
     project = own.toml("pyproject.toml")
@@ -94,7 +94,7 @@ def inputs(files: Manifests, folder: str) -> list[str]:
     return [start + glob for glob in [*own.present(*_METADATA), *map(literal, exact)]]
 
 
-def without_git(files: Manifests, made: Recipe, folder: str) -> dict[str, str]:
+def _without_git(files: Manifests, made: Recipe, folder: str) -> dict[str, str]:
     settings = _build_settings(files, folder)
     found = {name: "0.0.0" for mark, name in _VERSION_FROM_GIT.items() if re.search(mark, settings)}
     if found:

@@ -87,7 +87,9 @@ def _usable(ecosystem: str, warnings: list[str]) -> list[Index]:
         warnings.append(f"The host's {ecosystem} settings are malformed. Mend them.")
         indexes = remote = []
     if len(remote) < len(indexes):
-        warnings.append(f"A {ecosystem} index that is a folder is left out: serve it over HTTP.")
+        warnings.append(
+            f"The host's {ecosystem} settings name an index that is not on HTTP. It is left out."
+        )
     if all(index.scope for index in remote):
         warnings.append(
             f"Found no {ecosystem} index on this host. Add its hosts to the step's `allow`, "

@@ -6,12 +6,13 @@ import re
 import tomllib
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import TypeVar
 
 from orchestrator.config.base import MIB
 from orchestrator.errors import ConfigError
 from orchestrator.guard.files.patterns import Globs
-from orchestrator.guard.files.tree import ancestors, join
+from orchestrator.guard.files.tree import folders_above, join
 from orchestrator.text import one_line
 from orchestrator.workspace.nofollow import Root
 
@@ -46,8 +47,11 @@ class Manifests:
     def local(self, path: str, start: str = "") -> str | None:
         """The file or folder that a manifest in `start` means, if it is in this folder."""
         path = posixpath.normpath(posixpath.join(start, path))
-        found = path in (".", *self.paths) or any(path in ancestors(p) for p in self.paths)
-        return path if found else None
+        return path if path in self._places else None
+
+    @cached_property
+    def _places(self) -> set[str]:
+        return {".", *self.paths, *folders_above(self.paths)} - {""}
 
     def text(self, path: str) -> str:
         """Empty if there is no such file."""

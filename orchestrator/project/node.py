@@ -104,9 +104,8 @@ def _pnpm(files: Manifests, made: Recipe, pinned: str | None) -> None:
     step.commands += [f"{_GLOBAL} pnpm@{release}", f"pnpm install {frozen} --store-dir /tmp/pnpm"]
     step.inputs += files.present(".pnpmfile.?js", "patches")
     step.variables["XDG_CACHE_HOME"] = "/tmp/cache"
-    made.variables["npm_config_verify_deps_before_run"] = "false"
     if version(release) >= (11,):  # which reads only variables of its own
-        made.variables = {"pnpm_config_verify_deps_before_run": "false"}
+        made.variables["pnpm_config_verify_deps_before_run"] = "false"
         step.commands[-1] += ' --registry "$(npm config get registry)"'
         made.needs("Node", "22", "18.20")
 

@@ -21,7 +21,8 @@ _REQUIREMENTS = re.compile(
     rf"(?:{_FOR_TESTS}[-_/])?requirements\.txt|requirements[-_./](?:base|{_FOR_TESTS})\.txt"
 )
 _INCLUDE = re.compile(r"(?:-[rc]|--requirement|--constraint)[ =]*(.+)")
-_LOCAL = re.compile(r"(?:(?:-e|--editable|-f|--find-links)[ =]*)?(?:file:)?([^\[;]+).*")
+_ITSELF = r"(-e *|--editable[ =])?[.][/]?(\[|\s|$)"  # for sed too
+_LOCAL = re.compile(r"(?:(?:-[ef]|--editable|--find-links)[ =]*|(?=\.|\w[\w-]*/))([^\[;]+)")
 
 
 def recipe(files: Manifests, access: Access) -> Recipe:
@@ -35,14 +36,13 @@ def recipe(files: Manifests, access: Access) -> Recipe:
         own = _uv(files, made, step, extras)
     elif "poetry.lock" in files or poetry.keys() & {"dependencies", "group"}:
         _poetry(files, made, step, extras, access)
-    else:
-        _pip(files, made, step, extras, access)
+    elif _pip(files, made, step, extras, access):
+        own = ["."]
     declared = [*files.matching(*step.inputs), "setup.py", "setup.cfg"]
     settings = map(files.text, [*declared, "tox.ini", "noxfile.py"])
     if files.matching("pytest.ini", "**/conftest.py") or any("pytest" in t for t in settings):
         made.check = "pytest" if own else "python -m pytest"
-        if not any('name = "pytest"\n' in files.text(f) for f in ("uv.lock", "poetry.lock")):
-            step.commands.append("pip install pytest")  # which changes nothing if it is there
+        step.commands.append("pip install pytest")  # which changes nothing if it is there
     made.steps.append(step)
     if own:
         locked = any(name in files for name in ("uv.lock", "poetry.lock"))
@@ -68,7 +68,8 @@ def _uv(files: Manifests, made: Recipe, step: Step, extras: list[str]) -> list[s
     options = [*_each("--extra", extras), *_each("--group", groups)]
     export = ["uv", "export", "--frozen", "--all-packages", "--no-emit-local", *options]
     step.commands = [
-        "pip install --prefix ~/.local uv",
+        # With a bare `pip`, the shell would remember this one and pass over the venv's below.
+        "python3 -m pip install --prefix ~/.local uv",
         _MAKE_VENV,
         f"{shlex.join(export)} > /tmp/locked.txt",
         "pip install --no-deps -r /tmp/locked.txt",
@@ -92,6 +93,7 @@ def _poetry(files: Manifests, made: Recipe, step: Step, extras: list[str], acces
     poetry = dig(dict, project, "tool", "poetry")
     names = [*dig(dict, poetry, "group"), *dig(dict, project, "dependency-groups")]
     names += ["dev"] if "dev-dependencies" in poetry else []
+    names = [name for name in names if re.fullmatch(r"[\w.-]+", name)]
     groups = [n for n in names if _for_tests([n]) or not dig(bool, poetry, "group", n, "optional")]
     export = [
         "poetry",
@@ -126,14 +128,18 @@ def _poetry(files: Manifests, made: Recipe, step: Step, extras: list[str], acces
     step.variables["POETRY_CACHE_DIR"] = "/tmp/poetry"
 
 
-def _pip(files: Manifests, made: Recipe, step: Step, extras: list[str], access: Access) -> None:
+def _pip(files: Manifests, made: Recipe, step: Step, extras: list[str], access: Access) -> bool:
+    """Returns whether a requirements file asks for the project itself, and adds its extras."""
     project = files.toml("pyproject.toml")
     lists = sorted(filter(_REQUIREMENTS.fullmatch, files.paths))
     lists = lists or files.matching("requirements*.txt", "requirements/*.txt")[:1]
     step.inputs = []
+    itself = _follow(files, made, step, lists)
+    for path, line in itself.items():  # that is for the next step; this change is dropped
+        step.commands.append(shlex.join(["sed", "-Ei", f"/^{_ITSELF}/d", f"./{path}"]))
+        extras += re.findall(r"\w[\w.-]*", line.partition("[")[2].partition("]")[0])
     if lists:
         step.commands.append(shlex.join(["pip", "install", *(w for p in lists for w in ("-r", p))]))
-        _follow(files, made, step, lists)
     options = _each("--group", _for_tests(dig(dict, project, "dependency-groups")))
     stated = dig(dict, project, "project")
     static = not any(key in dig(list, stated, "dynamic") for key in editable.DEPENDENCY_KEYS)
@@ -151,10 +157,12 @@ def _pip(files: Manifests, made: Recipe, step: Step, extras: list[str], access: 
         ):
             if pips in access.variables:
                 step.variables[ours] = access.variables[pips]
+    return bool(itself)
 
 
-def _follow(files: Manifests, made: Recipe, step: Step, lists: list[str]) -> None:
-    """Make inputs of these requirements files, and of all that they name."""
+def _follow(files: Manifests, made: Recipe, step: Step, lists: list[str]) -> dict[str, str]:
+    """Make inputs of these files and all that they name. Returns their lines such as `-e .`."""
+    itself = {}
     queue = list(lists)
     for path in queue:
         step.inputs.append(literal(path))
@@ -172,14 +180,11 @@ def _follow(files: Manifests, made: Recipe, step: Step, lists: list[str]) -> Non
                     )
                 elif other not in queue:
                     queue.append(other)
-            elif (named := _LOCAL.fullmatch(line)) and re.match(
-                r"[.]|-[ef]|--ed|--f|[\w-]+/", line
-            ):
-                if (place := files.local(named[1].strip())) == ".":
-                    step.inputs += editable.inputs(files, ".")
-                    step.variables |= editable.without_git(files, made, ".")
-                else:
-                    _take_whole(place, made, step)
+            elif re.match(_ITSELF, line):
+                itself[path] = line
+            elif local := _LOCAL.match(line):
+                _take_whole(files.local(local[1].strip()), made, step)
+    return itself
 
 
 def _take_whole(path: str | None, made: Recipe, step: Step) -> None:
