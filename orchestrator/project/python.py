@@ -14,7 +14,6 @@ from orchestrator.project.recipe import Recipe, Step
 MARKS = ("pyproject.toml", "setup.py", "requirements*.txt", "requirements/*.txt")
 
 _VENV = f"{WORKSPACE}/.venv"
-_MAKE_VENV = f"python3 -m venv {_VENV}"
 _QUIET = {"PIP_NO_CACHE_DIR": "1", "PIP_DISABLE_PIP_VERSION_CHECK": "1"}
 _FOR_TESTS = r"(?:dev|develop|development|test|tests|testing)"
 _REQUIREMENTS = re.compile(
@@ -28,7 +27,8 @@ _LOCAL = re.compile(r"(?:(?:-[ef]|--editable|--find-links)[ =]*|(?=\.|\w[\w-]*/)
 def recipe(files: Manifests, access: Access) -> Recipe:
     project = files.toml("pyproject.toml")
     made = Recipe(variables={"VIRTUAL_ENV": _VENV, "PATH": f"{_VENV}/bin:$PATH"})
-    step = Step("Python dependencies", [_MAKE_VENV], files.present("pyproject.toml"), dict(_QUIET))
+    venv = f"python3 -m venv {_VENV}"  # first, or the shell would remember another `pip`
+    step = Step("Python dependencies", [venv], files.present("pyproject.toml"), dict(_QUIET))
     own = ["."] if editable.is_package(files) else []
     extras = _for_tests(editable.extras(files))
     poetry = dig(dict, project, "tool", "poetry")
@@ -67,10 +67,12 @@ def _uv(files: Manifests, made: Recipe, step: Step, extras: list[str]) -> list[s
     groups = _for_tests(dig(dict, files.toml("pyproject.toml"), "dependency-groups"))
     options = [*_each("--extra", extras), *_each("--group", groups)]
     export = ["uv", "export", "--frozen", "--all-packages", "--no-emit-local", *options]
-    step.commands = [
-        # With a bare `pip`, the shell would remember this one and pass over the venv's below.
-        "python3 -m pip install --prefix ~/.local uv",
-        _MAKE_VENV,
+    if any(source.keys() & {"git", "url"} for source in sources):
+        export.append("--no-hashes")  # pip wants them for all or for none
+        made.reaches_out("uv.lock")
+    step.commands += [
+        "pip install --target ~/.local/uv uv",
+        "mkdir -p ~/.local/bin && ln -sf ../uv/bin/uv ~/.local/bin/",
         f"{shlex.join(export)} > /tmp/locked.txt",
         "pip install --no-deps -r /tmp/locked.txt",
     ]
@@ -80,9 +82,6 @@ def _uv(files: Manifests, made: Recipe, step: Step, extras: list[str]) -> list[s
         )
     members = [f"{f}/pyproject.toml" for f in [*own, *named("virtual")] if f != "."]
     step.inputs += ["uv.lock", *files.present(*map(literal, [*members, *archives]))]
-    if any(source.keys() & {"git", "url"} for source in sources):
-        step.commands[2] = f"{shlex.join(export)} --no-hashes > /tmp/locked.txt"  # all or none
-        made.reaches_out("uv.lock")
     made.variables["UV_NO_SYNC"] = "1"
     return own
 
@@ -111,12 +110,10 @@ def _poetry(files: Manifests, made: Recipe, step: Step, extras: list[str], acces
     for source in sources:
         if source.get("type") in ("directory", "file"):
             _take_whole(files.local(dig(str, source, "url")), made, step)
-    step.commands = [
+    step.commands += [
         "python3 -m venv ~/.local/poetry",
         "~/.local/poetry/bin/pip install poetry poetry-plugin-export",
-        "mkdir -p ~/.local/bin",
-        "ln -sf ../poetry/bin/poetry ~/.local/bin/",
-        _MAKE_VENV,
+        "mkdir -p ~/.local/bin && ln -sf ../poetry/bin/poetry ~/.local/bin/",
     ]
     if "poetry.lock" not in files and "PIP_INDEX_URL" in access.variables:
         step.commands.append('poetry source add host "$PIP_INDEX_URL"')
