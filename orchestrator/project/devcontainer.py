@@ -1,0 +1,126 @@
+"""Finds and reads a workspace's devcontainer.json, and puts what it may ask for into settings."""
+
+import json
+import os
+import re
+import shlex
+from pathlib import Path
+
+import json5
+
+from orchestrator.config import SandboxConfig
+from orchestrator.errors import ConfigError
+from orchestrator.guard import strict_json
+from orchestrator.guard.devcontainer import DevContainer, judge
+from orchestrator.guard.files import withholding
+from orchestrator.guard.files.tree import parent
+from orchestrator.guard.verdict import Denied
+from orchestrator.project import indexes
+from orchestrator.text import one_line, some
+from orchestrator.workspace.nofollow import Root
+
+MAX_SIZE = 2**16
+OWN_IMAGE = "make an image with `orchestrator image build --base IMAGE` and pass it as --image"
+
+_USUAL = (".devcontainer/devcontainer.json", ".devcontainer.json")
+
+
+def find(root: Root) -> str:
+    """The file's path in the workspace, by the specification's order."""
+    if usual := next(filter(root.stat, _USUAL), None):
+        return usual
+    try:
+        names = root.names(".devcontainer")
+    except OSError:
+        names = []
+    found = [path for name in names if root.stat(path := f".devcontainer/{name}/devcontainer.json")]
+    if not found:
+        raise ConfigError(
+            f"The workspace has no {' or '.join(_USUAL)}, and links are not followed. "
+            "Name the file with --devcontainer-file, or leave --devcontainer out."
+        )
+    if len(found) > 1:
+        raise ConfigError(
+            f"The workspace has several dev containers: {some(found)}. "
+            "Choose one with --devcontainer-file."
+        )
+    return found[0]
+
+
+def named(root: Root, workspace: Path, file: str) -> str:
+    """The path in the workspace of a file that is given from there, or from the current folder."""
+    top = os.path.abspath(workspace)
+    for whole in map(Path, map(os.path.abspath, [os.path.join(top, file), file])):
+        if whole.is_relative_to(top) and root.stat(path := str(whole.relative_to(top))):
+            return path
+    raise ConfigError(
+        f"The workspace has no {one_line(file)}. Give --devcontainer-file a path inside it."
+    )
+
+
+def content(root: Root, path: str, limit: int = MAX_SIZE) -> bytes:
+    """Never a secret, since an error may quote a part of it."""
+    try:
+        with root.open(path) as file:
+            data = file.read(limit + 1)
+    except OSError as error:
+        raise ConfigError(
+            f"Cannot read {one_line(path, 200)}: {error.strerror}. "
+            "It must be a regular file in the workspace, with no link on the way."
+        ) from None
+    if len(data) > limit:
+        raise ConfigError(f"{one_line(path, 200)} is over {limit:,} bytes. Shorten it.")
+    for verdict in (withholding.by_name(path), withholding.by_content(path, data)):
+        if not verdict.allowed:
+            raise ConfigError(f"{one_line(path, 200)} looks like {verdict.reason}. Name another.")
+    return data
+
+
+def read(root: Root, path: str, *, has_image: bool = False) -> DevContainer:
+    data = content(root, path)
+    try:
+        # By way of plain JSON, whose reader bounds the depth and joins escaped surrogates.
+        plain = json.dumps(json5.loads(data.decode(json.detect_encoding(data))))
+        return judge(strict_json.parse_object(plain.encode()), parent(path), has_image=has_image)
+    except RecursionError:
+        problem = "it is nested too deeply. Mend it"
+    except UnicodeDecodeError:
+        problem = "it is not UTF-8 text. Save it as UTF-8"
+    except ValueError as error:
+        placed = r"line \1, column \3: unexpected \2"
+        problem = re.sub(
+            r"(?s)^<string>:(\d+) Unexpected (.*) at column (\d+)$", placed, str(error)
+        )
+        problem += ". Mend it"
+    except Denied as denial:
+        problem = f"{denial}. Mend it, or {OWN_IMAGE}"
+    raise ConfigError(one_line(f"Cannot use {path}: {problem}."))
+
+
+def overridden(taken: DevContainer, config: SandboxConfig) -> list[str]:
+    """What `applied` passes over, because the user has set it."""
+    names = [name for name in taken.variables if name in config.environment.variables]
+    return names + ["postStartCommand"] * bool(taken.start and config.task.setup is not None)
+
+
+def applied(taken: DevContainer, config: SandboxConfig) -> SandboxConfig:
+    """The user's settings win, and their steps come first, where the file's cannot expire them."""
+    environment, network = config.environment, config.network
+    steps = [{"run": command, "inputs": ["**"]} for command in taken.create]
+    if steps:
+        access = indexes.access("pip", "npm")
+        if network.mode == "proxy":
+            access["allow"] = [*network.allow, *access.get("allow", ())]
+            access["rules"] = [*network.rules, *access.get("rules", ())]
+        steps = [step | access for step in steps]
+    variables = taken.variables | environment.variables
+    if variables or steps:
+        setup = [*environment.setup, *steps]
+        config = config.changed(environment={"variables": variables, "setup": setup})
+    if taken.start and config.task.setup is None:
+        each = [shlex.join(["/bin/sh", "-c", command]) for command in taken.start]
+        config = config.changed(task={"setup": " && ".join(each if each[1:] else taken.start)})
+    published = {int(pair.partition(":")[2]) for pair in network.publish}
+    if ports := [f"0:{port}" for port in taken.ports if port not in published]:
+        config = config.changed(network={"publish": [*network.publish, *ports]})
+    return config
