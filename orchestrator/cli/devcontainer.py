@@ -1,0 +1,115 @@
+"""`--devcontainer`: take the environment from the workspace, say what is left out, ask to build."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from orchestrator.cli import output
+from orchestrator.cli.options import Command
+from orchestrator.errors import ConfigError
+from orchestrator.text import one_line, some
+
+if TYPE_CHECKING:
+    from orchestrator.backends.docker.dockerfile import Recipe
+    from orchestrator.config import SandboxConfig
+
+_RISK = (
+    "The build is outside the sandbox: it pulls with your registry logins, and runs code that the "
+    "workspace chose as root in an ordinary container, with your network and proxy settings"
+)
+
+
+def with_devcontainer(command: Command) -> Command:
+    """Add `--devcontainer`, below `with_sandbox_config` and `with_include`."""
+
+    @click.option(
+        "--devcontainer",
+        is_flag=True,
+        help="Take the environment from the workspace's devcontainer.json.",
+    )
+    @click.option(
+        "--devcontainer-file",
+        metavar="FILE",
+        help="As --devcontainer, from this file of the workspace.",
+    )
+    @click.option(
+        "--allow-build",
+        is_flag=True,
+        help="Build the dev container's image, outside the sandbox, without asking.",
+    )
+    @functools.wraps(command)
+    def wrapper(
+        config: SandboxConfig,
+        devcontainer: bool,
+        devcontainer_file: str | None,
+        allow_build: bool,
+        **arguments: Any,
+    ) -> None:
+        if devcontainer or devcontainer_file:
+            config = _configured(config, arguments["workspace"], devcontainer_file, allow_build)
+        elif allow_build:
+            raise ConfigError("--allow-build is for a dev container's image. Add --devcontainer.")
+        command(config=config, **arguments)
+
+    return wrapper
+
+
+def _configured(
+    config: SandboxConfig, workspace: str | None, file: str | None, allowed: bool
+) -> SandboxConfig:
+    from orchestrator.project import devcontainer, devcontainer_context
+    from orchestrator.run.plan import workspace_folder
+    from orchestrator.workspace.nofollow import open_folder
+
+    if not (folder := workspace_folder(workspace)):
+        raise ConfigError("--devcontainer reads a file of the workspace. Add --workspace DIR.")
+    with open_folder(folder) as root:
+        path = devcontainer.named(root, folder, file) if file else devcontainer.find(root)
+        taken = devcontainer.read(root, path, has_image=bool(config.image))
+        output.note(f"Using {one_line(path)}.")
+        yours = dict.fromkeys(devcontainer.overridden(taken, config), "your own setting is used")
+        _name_left_out(taken.left_out | yours)
+        config = devcontainer.applied(taken, config)
+        if taken.base is None:
+            return config
+        if config.backend != "docker":
+            raise ConfigError(
+                f"The {config.backend} back end cannot build the dev container's image. "
+                f"With Docker, {devcontainer.OWN_IMAGE}."
+            )
+        if isinstance(taken.base, str):
+            return config.changed(image=_image(taken.base, f"the image {taken.base}", allowed))
+        with devcontainer_context.recipe(root, folder, taken.base, config) as recipe:
+            what = one_line(taken.base.dockerfile, 200)
+            what += f" (from {some(set(recipe.images))})" if recipe.images else ""
+            return config.changed(image=_image(recipe, what, allowed))
+
+
+def _name_left_out(reasons: Mapping[str, str]) -> None:
+    keys: dict[str, list[str]] = {}
+    for key, reason in reasons.items():
+        keys.setdefault(reason, []).append(one_line(key, 80))
+    for reason, names in keys.items():
+        output.note(f"Left out {', '.join(names)}: {one_line(reason, 200)}.", "yellow")
+
+
+def _image(base: str | Recipe, what: str, allowed: bool) -> str:
+    from orchestrator.backends.docker import dockerfile
+    from orchestrator.backends.docker.engine import connect
+
+    engine = connect()
+    if name := dockerfile.made(engine, base):
+        return name
+    warning = f"The dev container needs a build of {what}. {_RISK}."
+    mend = "Add --allow-build if you trust it, or use an image of your own with --image."
+    if not (allowed or (sys.stdin and sys.stdin.isatty() and sys.stderr.isatty())):
+        raise ConfigError(f"{warning} {mend}")
+    output.note(warning, "yellow")
+    if not (allowed or click.confirm("Build it?", err=True)):
+        raise ConfigError(f"The dev container's image was not built. {mend}")
+    return dockerfile.make(engine, base)
