@@ -121,7 +121,7 @@ def at_a_terminal(words, answer):
 
 
 @pytest.mark.engine
-def test_a_dockerfile_is_built_only_with_consent_and_once(marked, tmp_path):
+def test_a_dockerfile_is_built_only_with_consent_and_once(marked, cli, tmp_path):
     start, images = marked
     steps = "ARG WORD\nCOPY tools /opt/tools\nUSER 0\nRUN echo $WORD > /opt/built\n"
     asked = {
@@ -145,10 +145,10 @@ def test_a_dockerfile_is_built_only_with_consent_and_once(marked, tmp_path):
     assert ".devcontainer/Dockerfile" in said and "[y/N]" in said
     assert images() == []
 
-    allowed = command(*words, "--allow-build", "sh", "-c", "show")
-    assert allowed.stdout == "built\n1000\nshow\n", allowed.stderr
+    assert command(*words, "--allow-build", "true").returncode == 0
+    again = cli(*words, "sh", "-c", "show")
+    assert again.stdout == "built\n1000\nshow\n", again.stderr
     assert not (tmp_path / "on-host").exists()
-    assert command(*words, "true").returncode == 0
     write(tmp_path, {"tools/show": "changed"})
     assert "--allow-build" in command(*words, "true").stderr
 
@@ -156,9 +156,11 @@ def test_a_dockerfile_is_built_only_with_consent_and_once(marked, tmp_path):
 @pytest.mark.engine
 def test_an_image_needs_consent_too_and_a_failed_build_says_why(marked, tmp_path):
     start, images = marked
-    recipe = dockerfile.Recipe(f"{start}RUN echo no such tool; false".encode(), {}, "", [], bytes)
-    with pytest.raises(ConfigError, match="did not build: no such tool"):
-        dockerfile.make(connect(), recipe)
+    for step, why in [("RUM", "unknown instruction"), ("RUN echo oh dear; false", "oh dear")]:
+        with pytest.raises(ConfigError, match=f"did not build: .*{why}"):
+            dockerfile.make(
+                connect(), dockerfile.Recipe((start + step).encode(), {}, "", [], bytes)
+            )
     (theirs,) = images()  # what the failed build got as far as
     write(tmp_path, {".devcontainer.json": json.dumps({"image": theirs["Id"]})})
     words = ["exec", "--workspace", tmp_path, "--devcontainer"]

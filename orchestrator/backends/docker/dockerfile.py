@@ -10,14 +10,17 @@ import logging
 import tarfile
 import tempfile
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import IO
+
+from docker.errors import APIError
 
 from orchestrator.backends.docker import base_image, blocking, build, image
 from orchestrator.backends.docker.engine import Engine
 from orchestrator.errors import ConfigError
 from orchestrator.guard.files.tree import LINK, Entry, decode
+from orchestrator.guard.isolation.wanted import Json
 from orchestrator.text import one_line
 
 log = logging.getLogger(__name__)
@@ -79,7 +82,7 @@ def _build(engine: Engine, recipe: Recipe) -> str:
     built = ""
     with tempfile.TemporaryFile() as context:
         _pack(recipe, context)
-        for report in blocking.build(engine.api, context, query):
+        for report in _reports(engine, context, query):
             for line in filter(None, map(str.strip, report.get("stream", "").splitlines())):
                 if line.startswith("Step "):
                     log.info("%s", one_line(line, 100))
@@ -89,6 +92,13 @@ def _build(engine: Engine, recipe: Recipe) -> str:
                 raise _failure(" / ".join([*last_lines, one_line(error, 400)]))
             built = report.get("aux", {}).get("ID", built)
     return built
+
+
+def _reports(engine: Engine, context: IO[bytes], query: dict[str, str]) -> Iterator[Json]:
+    try:
+        yield from blocking.build(engine.api, context, query)
+    except APIError as refusal:  # as of a Dockerfile that does not parse
+        raise _failure(str(refusal.explanation)) from None
 
 
 def _failure(reason: str) -> ConfigError:
