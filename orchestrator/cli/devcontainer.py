@@ -25,7 +25,7 @@ _RISK = (
 
 
 def with_devcontainer(command: Command) -> Command:
-    """Add `--devcontainer`, below `with_sandbox_config` and `with_include`."""
+    """Add `--devcontainer`, below every decorator that changes `config`, so that those win."""
 
     @click.option(
         "--devcontainer",

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 import click
 
+from orchestrator.cli.devcontainer import with_devcontainer
 from orchestrator.cli.options import (
     json_flag,
     usual_config,
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
 @with_sandbox_config
 @with_include
 @with_variables
+@with_devcontainer
 @with_principal
 def exec_(
     config: SandboxConfig,

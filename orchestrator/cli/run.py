@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from orchestrator.cli import advice, output
+from orchestrator.cli.devcontainer import with_devcontainer
 from orchestrator.cli.options import (
     Command,
     json_flag,
@@ -68,6 +69,7 @@ def _task_options(command: Command) -> Command:
 @with_include
 @with_variables
 @with_task
+@with_devcontainer
 @with_principal
 def run(config: SandboxConfig, principal: Principal, workspace: str | None, **task: Any) -> None:
     """Run one task in a sandbox. With - as PROMPT, read it from stdin."""
