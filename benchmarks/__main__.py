@@ -3,7 +3,9 @@
 import subprocess
 import sys
 
-for name in ("start", "checkpoints", "density", "policy", "gateway", "proxy", "workspace"):
+NAMES = ("start", "checkpoints", "density", "policy", "gateway", "proxy", "workspace", "setup")
+
+for name in NAMES:
     print(f"\n## {name}\n", flush=True)
     chart = ["--chart", "docs/start.svg"] if name == "start" and not sys.argv[1:] else []
     subprocess.run([sys.executable, "-m", f"benchmarks.{name}", *chart, *sys.argv[1:]], check=True)

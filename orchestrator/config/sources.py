@@ -68,6 +68,8 @@ def explain(error: ValidationError) -> str:
     for found in error.errors():
         key = "".join(f"[{p}]" if isinstance(p, int) else f".{p}" for p in found["loc"])
         message = found["msg"].removeprefix("Value error, ")
+        if found["type"] == "tuple_type" and isinstance(found["input"], dict):
+            message = f"this is a list, so head each of its tables [[{key.lstrip('.')}]]"
         findings.append(f"{key.lstrip('.')}: {message}" if key else message)
     return "; ".join(findings)
 

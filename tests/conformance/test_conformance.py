@@ -8,6 +8,7 @@ import pytest
 from claude_agent_sdk import ClaudeAgentOptions
 
 from orchestrator import Changes, Sandbox, SandboxConfig, SandboxPool, Status, run_batch
+from orchestrator.backends.docker import image
 from orchestrator.records.runs import RunStore
 from orchestrator.testing import Reply, ToolUse
 from tests.support.agents import LOOKUP, ask, bash, billing, bypassing, decision, hook
@@ -161,3 +162,28 @@ def test_doctor_passes(script, cli):
     script()
     done = cli("doctor")
     assert done.returncode == 0, done.stdout + done.stderr
+
+
+async def test_set_up_runs_once_and_each_run_has_its_own_copy(tmp_path):
+    step = "mkdir deps; (echo $WORD; cat wants /proc/sys/kernel/random/uuid) | tee ~/made > deps/a"
+    environment = {"variables": {"WORD": "one"}, "setup": [{"run": step, "inputs": "wants"}]}
+    config, seen = SandboxConfig.load().changed(environment=environment), []
+    (tmp_path / "wants").write_text("two\n")
+    for _ in range(2):
+        async with Sandbox(config, workspace=tmp_path) as box:
+            seen.append((await sh(box, "cat ~/made deps/a; echo bad | tee ~/made >deps/a")).stdout)
+            assert (await box.changes()).files == []
+    assert seen[0] == seen[1]
+    assert seen[0].startswith("one\ntwo\n")
+
+
+async def test_services_are_at_localhost_and_nowhere_else():
+    config = SandboxConfig.load()
+    serve = "cd /tmp; id -u > index.html; exec python3 -m http.server $PORT"
+    own = {"name": "own", "port": 8001, "command": serve, "variables": {"PORT": 8001}}
+    plain = {"name": "plain", "port": 8002, "variables": {"PORT": 8002}, "user": 4242}
+    plain |= {"image": config.image or image.default_name(), "entrypoint": ["sh", "-c", serve]}
+    async with Sandbox(config.changed(environment={"services": [own, plain]})) as box:
+        asked = await sh(box, "for port in 8001 8002; do curl -s localhost:$port; done")
+        assert asked.stdout.split() == ["1000", "4242"]
+        assert (await sh(box, "tail -n +3 /proc/net/dev | cut -d: -f1")).stdout.split() == ["lo"]

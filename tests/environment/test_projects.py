@@ -22,7 +22,7 @@ PYTHON_CONFIG = """
 [environment]
 variables = {{ PATH = "/workspace/.venv/bin:$PATH" }}
 [[environment.setup]]
-run = "python3 -m venv --without-pip .venv && /usr/bin/pip --python .venv install -r requirements.txt"
+run = "python3 -m venv --without-pip .venv && pip --python .venv install -r requirements.txt"
 inputs = ["requirements.txt"]
 variables = {{ PIP_INDEX_URL = "{url}/simple", PIP_DISABLE_PIP_VERSION_CHECK = 1 }}
 rules = [{{ host = "{host}", credential = {{ env = "INDEX_TOKEN", plain_http = true }} }}]

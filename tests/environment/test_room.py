@@ -38,7 +38,7 @@ async def test_the_disk_is_bounded_in_total(layers, monkeypatch, runtime, on_lay
         environment={"setup": [{"run": "touch made"}] * on_layer},
     )
     fill = "mkdir -p junk; for n in $(seq $0); do head -c 1M /dev/zero > junk/$n; done; sleep $1"
-    with pytest.raises(LimitError, match="grown past the 8 MiB of limits.disk"):
+    with pytest.raises(LimitError, match=r"grown past the 8 MiB of limits\.disk"):
         async with Sandbox(config) as box:
             await box.exec(["sh", "-c", f"echo 1 > work; {fill}", "6", "3.5"])
             went_on = True

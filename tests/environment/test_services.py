@@ -105,7 +105,7 @@ def test_a_project_passes_against_postgresql(request, script, cli, tmp_path, run
     outcome = json.loads(done.stdout)
     assert (outcome["status"], outcome["output"]) == ("done", "3000001\nlo\n"), done.stderr
     assert "ready to accept connections" in command("logs", "last", "db").stdout
-    assert "Connection to db" in command("audit", "show", "last").stdout
+    assert "service.connection" in command("audit", "show", "last").stdout
 
 
 async def test_an_image_with_no_shell_and_no_libc(tmp_path, runtime):
@@ -128,7 +128,7 @@ async def test_an_image_with_no_shell_and_no_libc(tmp_path, runtime):
 
 async def test_a_service_has_nothing_of_the_runs(tmp_path, index):
     look = f"ls -A /workspace; echo $MINE; curl -s {index.url}; curl -s 127.0.0.1:17702; id -u"
-    web = f"cd /tmp; ({look}; grep CapEff /proc/self/status) > index.html; exec python3 -m http.server"
+    web = f"cd /tmp; ({look}; grep CapEff /proc/self/status) > index.html; python3 -m http.server"
     config = serving({"name": "web", "port": 8000, "command": web}).changed(
         environment={"variables": {"MINE": "mine"}},
         network={"mode": "proxy", "allow": [index.host.replace("127.0.0.1", "localhost")]},
@@ -159,7 +159,7 @@ async def test_a_service_that_does_not_start_says_why(ending, error, words):
 async def test_a_service_that_dies_stops_the_run_and_its_work_is_saved():
     serve = "import socket as s; a = s.create_server(('', 8000)); a.accept(); a.accept()"
     service = {"name": "db", "port": 8000, "command": f'python3 -c "{serve}"; echo PANIC; exit 2'}
-    with pytest.raises(OrchestratorError, match="Service db: it exited with code 2.*PANIC"):
+    with pytest.raises(OrchestratorError, match=r"Service db: it exited with code 2.*PANIC"):
         async with Sandbox(serving(service)) as box:
             await box.exec(["sh", "-c", "echo 1 > work; curl localhost:8000; sleep 60"])
     assert (await box.changes()).files == ["work"]

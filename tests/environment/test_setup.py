@@ -76,7 +76,7 @@ async def test_a_step_has_its_inputs_its_hosts_and_nothing_else(index, tmp_path)
     files = {"deps/a.txt": "wanted", "src/main.py": "PRIVATE-SOURCE", "second.txt": "later"}
     reach = f"curl -s {index.url}/simple/$STEP >/dev/null"
     look = "find . -type f | sort; grep -rl PRIVATE-SOURC[E] . ~ /tmp; env | grep -c ^ANTHROPIC"
-    model = "curl -s 127.0.0.1:17701 || echo no model"
+    model = "curl -s --noproxy '*' 127.0.0.1:17701 || echo no model"
     first = {"inputs": "deps", "allow": index.host, "variables": {"STEP": "one-$ALL"}}
     second = {"inputs": "second.txt", "variables": {"STEP": "two"}}
     config = with_steps(
@@ -233,7 +233,7 @@ async def test_a_pool_gives_each_tenant_its_own(tmp_path, ahead):
     config, workspace = with_steps({"run": STAMP, "inputs": "a"}), write(tmp_path, {"a": "1"})
     stamps = []
     async with SandboxPool(
-        config, size=1, workspace=ahead and workspace or None, tenant="a"
+        config, size=1, workspace=workspace if ahead else None, tenant="a"
     ) as pool:
         for tenant in "aba":
             await pool.ready()

@@ -6,7 +6,9 @@ import pytest
 
 from orchestrator.config.base import GIB, MIB
 from orchestrator.config.limits import Limits
-from orchestrator.guard.isolation import docker_request, gvisor
+from orchestrator.guard.isolation import docker_request, docker_volumes, gvisor
+from orchestrator.guard.isolation.wanted import user_id
+from orchestrator.guard.verdict import Denied
 
 COLIMA = 1958 * MIB  # about what Linux leaves of 2 GiB
 
@@ -43,3 +45,36 @@ def test_the_engine_keeps_some_memory_for_itself(total, asked, given):
 )
 def test_what_the_engines_record_shows_of_a_runtime(record, known):
     assert gvisor.by_record(record) is known
+
+
+@pytest.mark.parametrize(
+    ("named", "own", "uid"),
+    [
+        (None, "", 1000),
+        (None, "root", 1000),
+        (None, "toor", 1000),
+        (None, "00:0", 1000),
+        (None, "postgres:postgres", 70),
+        ("4242", "postgres", 4242),
+        ("root", "", "as root"),
+        ("toor", "", "as root"),
+        ("0:5", "", "as root"),
+        ("4294967296", "", "not known"),  # which would wrap round to 0
+        (None, "nobody", "not known"),
+        (None, "odd", "not known"),
+    ],
+)
+def test_a_plain_image_never_runs_as_root(named, own, uid):
+    passwd = "root:x:5:0\ntoor:x:0:0\npostgres:x:70:70\nodd:x:-0:0\n"
+    if isinstance(uid, int):
+        assert user_id(named, own, passwd) == uid
+    else:
+        with pytest.raises(Denied, match=uid):
+            user_id(named, own, passwd)
+
+
+@pytest.mark.parametrize("path", ["/a,lowerdir=/", "/a:/etc", "/a\\"])
+def test_a_path_adds_no_option_to_an_overlay(path):
+    for lower, writes in [(path, "/b"), ("/b", path)]:
+        with pytest.raises(Denied):
+            docker_volumes.overlay("/workspace", lower, writes, {})
