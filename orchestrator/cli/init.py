@@ -35,6 +35,11 @@ def init(file: str | None, workspace: str | None, schema: bool) -> None:
         path = Path(file or "orchestrator.toml").expanduser()
         text = draft(Path(workspace).expanduser(), SandboxConfig.load().workspace)
         advice = f" Read it, then use it with --config {shlex.quote(str(path))}."
+        if path.resolve().is_relative_to(Path(workspace).expanduser().resolve()):
+            advice += (
+                " It is in the workspace, where a patch or a pull can change it, and a config can "
+                "run commands on this host: move it out, or review every change to it."
+            )
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with path.open("x", encoding="utf-8") as handle:

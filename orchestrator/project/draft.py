@@ -4,19 +4,22 @@ import logging
 import posixpath
 import shlex
 import textwrap
+import tomllib
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 import tomlkit
+from pydantic import ValidationError
 from tomlkit.items import Item, Table
 
-from orchestrator.config.sources import MAX_FILE_BYTES
+from orchestrator.config import SandboxConfig
+from orchestrator.config.sources import MAX_FILE_BYTES, explain
 from orchestrator.config.workspace import WorkspaceSettings
 from orchestrator.errors import ConfigError
 from orchestrator.guard.files.tree import ancestors, join
 from orchestrator.project import cargo, go, indexes, node, python
 from orchestrator.project.indexes import Access
-from orchestrator.project.manifests import Manifests, literal
+from orchestrator.project.manifests import Manifests, bounded, literal
 from orchestrator.project.recipe import Recipe, Step
 from orchestrator.text import one_line, some
 from orchestrator.workspace.inbound.selection import Selection
@@ -33,50 +36,58 @@ _ECOSYSTEMS = {
 }
 _ASIDE = {"doc", "docs", "example", "examples", "test", "tests", "testdata", "fixtures", "vendor"}
 _ASIDE |= {"third_party", "benchmarks", "samples", "templates", "fuzz", "requirements"}
-_MOST_FOLDERS = 8
+_MOST_FOLDERS = _MOST_WARNINGS = 8
 _WIDTH = 100
 
 
 def draft(workspace: Path, settings: WorkspaceSettings) -> str:
     """The config's text. What the user may have to mend is in it, and is logged too."""
-    whole, steps, checks = Recipe(), tomlkit.aot(), []
-    hints: list[str] = []
     with open_folder(workspace) as root:
         selection = Selection(root, workspace.resolve(), settings)
         selection.walk()
         files = Manifests(root, frozenset(filter(str.isprintable, selection.files)))
-        for ecosystem, (marks, recipe) in _ECOSYSTEMS.items():
-            if not (folders := _folders(files, marks, whole.warnings)):
-                continue
-            access = indexes.find(ecosystem)
-            for folder in folders:
-                made = recipe(files.inside(folder), access)
-                for step in made.steps:
-                    steps.append(_step(step, folder, access))
-                whole.packages += made.packages
-                whole.variables |= made.variables
-                whole.setup += [_within(folder, command) for command in made.setup]
-                whole.warnings += made.warnings + (access.warnings if made.steps else [])
-                checks += [_within(folder, made.check)] if made.check else []
-            hints += access.hints
+        return bounded(lambda: _text(files))
+
+
+def _text(files: Manifests) -> str:
+    whole, steps, checks = Recipe(), tomlkit.aot(), []
+    notes = ["Made from the project's manifests and this host's indexes. Read it before use."]
+    warnings: list[str] = []
+    for ecosystem, (marks, recipe) in _ECOSYSTEMS.items():
+        if not (folders := _folders(files, marks, warnings)):
+            continue
+        access = indexes.find(ecosystem)
+        for folder in folders:
+            made = recipe(files.inside(folder), access)
+            for step in made.steps:
+                steps.append(_step(step, folder, access))
+            whole.packages += made.packages
+            whole.variables |= made.variables
+            whole.setup += [_within(folder, command) for command in made.setup]
+            warnings += [*dict.fromkeys(made.warnings)][:_MOST_WARNINGS]
+            warnings += access.warnings if made.steps else []
+            checks += [_within(folder, made.check)] if made.check else []
+        notes += access.hints
     if not (steps or checks):
         raise ConfigError(
-            f"Found no manifest of pip, uv, Poetry, npm, pnpm, Yarn, Go or Cargo in "
-            f"{one_line(str(workspace))}; links and ignored files do not count. "
+            "Found no manifest of pip, uv, Poetry, npm, pnpm, Yarn, Go or Cargo in the workspace; "
+            "links and ignored files do not count. "
             "Name the project's folder, or use plain `orchestrator init FILE`."
         )
     if not checks:
-        hints.append("Found no tests. Set task.check to the command that runs them.")
-    for warning in dict.fromkeys(whole.warnings):
+        notes.append("Found no tests. Set task.check to the command that runs them.")
+    for warning in dict.fromkeys(warnings):
         log.warning("%s", one_line(warning))
-    head = "Made from the project's manifests and this host's indexes. Read it before you use it."
-    comments = "".join(f"# {line}\n" for line in _lines([head, *whole.warnings, *hints]))
+    comments = "".join(f"# {line}\n" for line in _lines([*notes, *warnings]))
     text = comments + tomlkit.dumps(_document(whole, checks, steps))
-    if len(text.encode()) > MAX_FILE_BYTES:
-        raise ConfigError(
-            "The manifests name more than a config can hold. Write the steps by hand."
-        )
-    return text
+    try:
+        if len(text.encode()) <= MAX_FILE_BYTES:
+            SandboxConfig.model_validate(tomllib.loads(text))
+            return text
+        problem = "it is over 1 MiB"
+    except ValidationError as error:
+        problem = one_line(explain(error), 200)
+    raise ConfigError(f"The manifests give no usable config: {problem}. Write the steps by hand.")
 
 
 def _folders(files: Manifests, marks: tuple[str, ...], warnings: list[str]) -> list[str]:

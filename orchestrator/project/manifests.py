@@ -3,20 +3,25 @@
 import json
 import posixpath
 import re
+import resource
+import signal
+import sys
+import time
 import tomllib
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TypeVar
 
-from orchestrator.config.base import MIB
-from orchestrator.errors import ConfigError
+from orchestrator.config.base import GIB, MIB
+from orchestrator.errors import ConfigError, LimitError
 from orchestrator.guard.files.patterns import Globs
 from orchestrator.guard.files.tree import folders_above, join
 from orchestrator.text import one_line
 from orchestrator.workspace.nofollow import Root
 
 MAX_BYTES = 16 * MIB  # the lock file of a large monorepo
+MAX_SECONDS, MAX_MEMORY = 60, 1 * GIB
 
 T = TypeVar("T")
 
@@ -75,6 +80,30 @@ class Manifests:
 
     def _name(self, path: str) -> str:
         return one_line(join(self.folder, path), 120)
+
+
+def bounded(read: Callable[[], T]) -> T:
+    """For the main thread. Size is no bound: tomllib makes gigabytes of one key of 100 kB."""
+
+    def memory() -> int:
+        unit = 1 if sys.platform == "darwin" else 1024
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+
+    def check(*_: object) -> None:
+        if time.process_time() > deadline or memory() > most:
+            raise too_much
+
+    too_much = LimitError("The manifests take too much to read. Write the steps by hand.")
+    deadline, most = time.process_time() + MAX_SECONDS, memory() + MAX_MEMORY
+    before = signal.signal(signal.SIGPROF, check)
+    signal.setitimer(signal.ITIMER_PROF, 0.05, 0.05)
+    try:
+        return read()
+    except RecursionError:
+        raise too_much from None
+    finally:
+        signal.setitimer(signal.ITIMER_PROF, 0)
+        signal.signal(signal.SIGPROF, before)
 
 
 def dig(kind: type[T], data: object, *keys: str) -> T:

@@ -33,6 +33,8 @@ def recipe(files: Manifests, access: Access) -> Recipe:
     made = Recipe([step], ["nodejs", "npm"])
     for path in _members(files, package, step):
         _prepare(files, path, tool, made)
+    if re.search(r"(?m)^[ \t]*(@[\w.-]+:)?registry[ \t]*=", files.text(".npmrc")):
+        made.reaches_out(".npmrc")
     if tool == "pnpm":
         _pnpm(files, made, pinned[2] if pinned else None)
     elif tool == "yarn":

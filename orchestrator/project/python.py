@@ -20,7 +20,7 @@ _REQUIREMENTS = re.compile(
     rf"(?:{_FOR_TESTS}[-_/])?requirements\.txt|requirements[-_./](?:base|{_FOR_TESTS})\.txt"
 )
 _INCLUDE = re.compile(r"(?:-[rc]|--requirement|--constraint)[ =]*(.+)")
-_ITSELF = r"(-e *|--editable[ =])?[.][/]?(\[|\s|$)"  # for sed too
+_ITSELF = r"(-e\s*|--editable[ =])?(file:)?[.][/]?(\[|#|\s|$)"  # for sed too
 _LOCAL = re.compile(r"(?:(?:-[ef]|--editable|--find-links)[ =]*|(?=\.|\w[\w-]*/))([^\[;]+)")
 
 
@@ -133,7 +133,9 @@ def _pip(files: Manifests, made: Recipe, step: Step, extras: list[str], access: 
     step.inputs = []
     itself = _follow(files, made, step, lists)
     for path, line in itself.items():  # that is for the next step; this change is dropped
-        step.commands.append(shlex.join(["sed", "-Ei", f"/^{_ITSELF}/d", f"./{path}"]))
+        step.commands.append(
+            shlex.join(["sed", "-Ei", rf"/^(\xef\xbb\xbf)?\s*{_ITSELF}/d", f"./{path}"])
+        )
         extras += re.findall(r"\w[\w.-]*", line.partition("[")[2].partition("]")[0])
     if lists:
         step.commands.append(shlex.join(["pip", "install", *(w for p in lists for w in ("-r", p))]))

@@ -1,7 +1,9 @@
 """`init --workspace` writes steps that see the manifests and nothing else."""
 
 import json
+import os
 import shlex
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -9,6 +11,7 @@ import pytest
 from orchestrator import SandboxConfig
 from orchestrator.config.paths import user_config_file
 from orchestrator.guard.files.patterns import Globs
+from orchestrator.project import manifests
 from tests.cli.in_process import command
 from tests.project.host import bare_host, write
 
@@ -51,6 +54,11 @@ def test_the_file_is_new_and_not_the_users_own():
     assert Path("orchestrator.toml").read_text() == "mine"
 
 
+def test_a_file_that_a_patch_could_change_is_warned_of():
+    assert "in the workspace" not in init({"requirements.txt": ""})[1]
+    assert "in the workspace" in command("init", "project/a.toml", "--workspace", "project").stderr
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_requirements_and_what_they_include(encoding):
     config, _ = init(
@@ -65,6 +73,14 @@ def test_requirements_and_what_they_include(encoding):
     [step] = config.environment.setup
     assert set(step.inputs) == {"requirements-dev.txt", "pins/a.txt", "pins/b.txt", "wheels/x.whl"}
     assert config.task.check == "python -m pytest"
+
+
+@pytest.mark.parametrize("line", ["-e .", "\ufeff.[dev]", "  -e file:.#egg=shop"])
+def test_the_project_itself_is_taken_out_of_its_requirements(line):
+    config, _ = init({"requirements.txt": f"{line}\r\nsix\r\n"})
+    edit = next(each for each in config.environment.setup[0].run.split(" &&") if "sed" in each)
+    subprocess.run(edit, shell=True, cwd="project", env={"PATH": os.defpath}, check=True)
+    assert Path("project/requirements.txt").read_text() == "six\n"
 
 
 def test_a_package_is_installed_after_its_dependencies():
@@ -151,7 +167,7 @@ def test_the_project_chooses_no_host():
         ("npm.example.com",),
         ("pip.example.com",),
     ]
-    assert "requirements.txt names an index" in said
+    assert "requirements.txt names an index" in said and ".npmrc names an index" in said
 
 
 @pytest.mark.parametrize("name", ["$(touch x)", "a'''\"b", "-rf", "![a]*", "a\\b", "é #"])
@@ -195,3 +211,30 @@ def test_a_broken_manifest_is_named(name, text, why):
     done = command("init", "--workspace", write(Path("project"), {name: text}))
     assert (done.returncode, Path("orchestrator.toml").exists()) == (2, False)
     assert f"{name} {why}" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("files", "limit", "value"),
+    [
+        ({"pyproject.toml": "a." * 20_000 + "a = 1"}, "MAX_MEMORY", 2**24),
+        ({"requirements.txt": "a\n" * 2**22}, "MAX_SECONDS", 0.5),
+        ({"package.json": json.dumps({"workspaces": ["{a,b}" * 2000]})}, "MAX_SECONDS", 60),
+    ],
+    ids=["memory", "time", "depth"],
+)
+@pytest.mark.filterwarnings("ignore:.*gc_callback")  # the stop may first land in Hypothesis's
+def test_reading_is_bounded(files, limit, value, monkeypatch):
+    monkeypatch.setattr(manifests, limit, value)
+    done = command("init", "--workspace", write(Path("project"), files))
+    assert ("take too much" in done.stderr, Path("orchestrator.toml").exists()) == (True, False)
+
+
+def test_a_manifest_cannot_flood_the_terminal():
+    _, said = init({"requirements.txt": "".join(f"-r {n}\n" for n in range(1000))})
+    assert len(said.splitlines()) < 10
+
+
+def test_a_config_that_would_not_load_is_not_written():
+    files = {"requirements.txt": "./...", ".../setup.py": ""}
+    done = command("init", "--workspace", write(Path("project"), files))
+    assert ("no usable config" in done.stderr, Path("orchestrator.toml").exists()) == (True, False)
