@@ -20,7 +20,8 @@ if TYPE_CHECKING:
 
 _RISK = (
     "The build is outside the sandbox: it pulls with your registry logins, and runs code that the "
-    "workspace chose as root in an ordinary container, with your network and proxy settings"
+    "workspace chose as root in an ordinary container, with no limits, your network, and your "
+    "proxy's address and password"
 )
 
 
@@ -51,7 +52,13 @@ def with_devcontainer(command: Command) -> Command:
         **arguments: Any,
     ) -> None:
         if devcontainer or devcontainer_file:
-            config = _configured(config, arguments["workspace"], devcontainer_file, allow_build)
+            try:
+                config = _configured(config, arguments, devcontainer_file, allow_build)
+            except OSError as error:
+                what = one_line(str(error.filename), 200)
+                raise ConfigError(
+                    f"The dev container needs {what}: {error.strerror}. Check that path."
+                ) from None
         elif allow_build:
             raise ConfigError("--allow-build is for a dev container's image. Add --devcontainer.")
         command(config=config, **arguments)
@@ -60,18 +67,20 @@ def with_devcontainer(command: Command) -> Command:
 
 
 def _configured(
-    config: SandboxConfig, workspace: str | None, file: str | None, allowed: bool
+    config: SandboxConfig, arguments: Mapping[str, Any], file: str | None, allowed: bool
 ) -> SandboxConfig:
     from orchestrator.project import devcontainer, devcontainer_context
     from orchestrator.run.plan import workspace_folder
     from orchestrator.workspace.nofollow import open_folder
 
-    if not (folder := workspace_folder(workspace)):
+    if not (folder := workspace_folder(arguments["workspace"])):
         raise ConfigError("--devcontainer reads a file of the workspace. Add --workspace DIR.")
     with open_folder(folder) as root:
         path = devcontainer.named(root, folder, file) if file else devcontainer.find(root)
         taken = devcontainer.read(root, path, has_image=bool(config.image))
         output.note(f"Using {one_line(path)}.")
+        if taken.start and "prompt" not in arguments:
+            taken.start, taken.left_out["postStartCommand"] = [], "it runs only before an agent"
         yours = dict.fromkeys(devcontainer.overridden(taken, config), "your own setting is used")
         _name_left_out(taken.left_out | yours)
         config = devcontainer.applied(taken, config)
@@ -86,7 +95,7 @@ def _configured(
             return config.changed(image=_image(taken.base, f"the image {taken.base}", allowed))
         with devcontainer_context.recipe(root, folder, taken.base, config) as recipe:
             what = one_line(taken.base.dockerfile, 200)
-            what += f" (from {some(set(recipe.images))})" if recipe.images else ""
+            what += f" (from {some(recipe.images)})" if recipe.images else ""
             return config.changed(image=_image(recipe, what, allowed))
 
 

@@ -22,6 +22,7 @@ from orchestrator.text import quoted
 
 MAX_PORTS = 32  # each is a listener on the host
 MAX_VALUE = 8192  # of one variable, which others may repeat
+MAX_REPEATS = 256  # the host fills in each `$NAME`, and a few that name each other make gigabytes
 _IMAGE = re.compile(r"(?a)(\w[\w.-]*(:\d+)?/)?[a-z0-9][a-z0-9_./-]*(:[\w.-]+)?(@\w+:[0-9a-f]+)?")
 
 _WHY = {
@@ -99,6 +100,7 @@ def judge(document: Mapping[str, Any], folder: str, *, has_image: bool = False) 
         taken.base = reading.base(folder)
     reading.variables("containerEnv")
     reading.variables("remoteEnv")
+    reading.bound_repeats()
     for key in ("onCreateCommand", "updateContentCommand", "postCreateCommand"):
         taken.create += reading.commands(key)
     taken.start = reading.commands("postStartCommand")
@@ -146,6 +148,16 @@ class _Reading:
                 if len(text) > MAX_VALUE:
                     raise Denied(f"it is longer than {MAX_VALUE:,} characters")
                 variables |= _VARIABLES.validate_python({name: text})
+
+    def bound_repeats(self) -> None:
+        copies: dict[str, int] = {}
+        for name, text in list(self.taken.variables.items()):
+            count = sum(1 + copies.get(each, 0) for each in re.findall(r"\$\{?(\w+)", text))
+            if count + sum(copies.values()) > MAX_REPEATS:
+                del self.taken.variables[name]
+                self.taken.left_out[name] = "the variables repeat each other too often"
+            else:
+                copies[name] = count
 
     def commands(self, stage: str) -> list[str]:
         given, found = self.unread.pop(stage, None), []

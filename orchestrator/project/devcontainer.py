@@ -1,6 +1,7 @@
 """Finds and reads a workspace's devcontainer.json, and puts what it may ask for into settings."""
 
 import json
+import logging
 import os
 import re
 import shlex
@@ -9,6 +10,7 @@ from pathlib import Path
 import json5
 
 from orchestrator.config import SandboxConfig
+from orchestrator.config.network import Network
 from orchestrator.errors import ConfigError
 from orchestrator.guard import strict_json
 from orchestrator.guard.devcontainer import DevContainer, judge
@@ -18,6 +20,8 @@ from orchestrator.guard.verdict import Denied
 from orchestrator.project import indexes
 from orchestrator.text import one_line, some
 from orchestrator.workspace.nofollow import Root
+
+log = logging.getLogger(__name__)
 
 MAX_SIZE = 2**16
 OWN_IMAGE = "make an image with `orchestrator image build --base IMAGE` and pass it as --image"
@@ -100,27 +104,52 @@ def read(root: Root, path: str, *, has_image: bool = False) -> DevContainer:
 def overridden(taken: DevContainer, config: SandboxConfig) -> list[str]:
     """What `applied` passes over, because the user has set it."""
     names = [name for name in taken.variables if name in config.environment.variables]
+    names += [f"port {port}" for port in taken.ports if port in _users_ports(config)]
     return names + ["postStartCommand"] * bool(taken.start and config.task.setup is not None)
 
 
 def applied(taken: DevContainer, config: SandboxConfig) -> SandboxConfig:
     """The user's settings win, and their steps come first, where the file's cannot expire them."""
-    environment, network = config.environment, config.network
-    steps = [{"run": command, "inputs": ["**"]} for command in taken.create]
-    if steps:
-        access = indexes.access("pip", "npm")
-        if network.mode == "proxy":
-            access["allow"] = [*network.allow, *access.get("allow", ())]
-            access["rules"] = [*network.rules, *access.get("rules", ())]
-        steps = [step | access for step in steps]
-    variables = taken.variables | environment.variables
+    variables = taken.variables | config.environment.variables
+    steps = [_step(taken.create, config.network)] if taken.create else []
     if variables or steps:
-        setup = [*environment.setup, *steps]
+        setup = [*config.environment.setup, *steps]
         config = config.changed(environment={"variables": variables, "setup": setup})
     if taken.start and config.task.setup is None:
-        each = [shlex.join(["/bin/sh", "-c", command]) for command in taken.start]
-        config = config.changed(task={"setup": " && ".join(each if each[1:] else taken.start)})
-    published = {int(pair.partition(":")[2]) for pair in network.publish}
-    if ports := [f"0:{port}" for port in taken.ports if port not in published]:
-        config = config.changed(network={"publish": [*network.publish, *ports]})
+        config = config.changed(task={"setup": _in_turn(taken.start)})
+    if ports := [f"0:{port}" for port in taken.ports if port not in _users_ports(config)]:
+        config = config.changed(network={"publish": [*config.network.publish, *ports]})
     return config
+
+
+def _users_ports(config: SandboxConfig) -> set[int]:
+    """The file must not offer the user's database to all who share the host."""
+    return {
+        *(int(pair.partition(":")[2]) for pair in config.network.publish),
+        *(forward.port for forward in config.network.forwards),
+        *(service.port for service in config.environment.services),
+    }
+
+
+def _step(commands: list[str], network: Network) -> dict[str, object]:
+    """One for all the commands, since each step gets a container and a time limit of its own."""
+    found = indexes.find("pip", "npm")
+    for warning in found.warnings:
+        log.warning("%s", warning)
+    # Nobody has read this step, so it may download but not upload.
+    rules = found.rules + [indexes.read_only(host) for host in found.allow]
+    if rules:
+        log.info("Create commands may download from %s.", some({rule["host"] for rule in rules}))
+    users = network if network.mode == "proxy" else Network()
+    return {
+        # Set-up has no repository, and installers of git hooks fail without one.
+        "run": " && ".join(["git init -q", *found.commands, _in_turn(commands)]),
+        "inputs": ["**"],
+        "allow": users.allow,
+        "rules": [*users.rules, *rules],
+        "variables": found.variables | {"npm_config_audit": "false"},
+    }
+
+
+def _in_turn(commands: list[str]) -> str:
+    return " && ".join(shlex.join(["/bin/sh", "-c", command]) for command in commands)

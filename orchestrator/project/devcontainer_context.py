@@ -39,7 +39,7 @@ def recipe(root: Root, workspace: Path, build: Build, config: SandboxConfig) -> 
             "and links are not followed. Mend build.context in devcontainer.json."
         )
     lines = list(_instructions(dockerfile))
-    images, stored = list(_images(lines, build)), shelves.Content(shelves.shared())
+    images, stored = [*dict.fromkeys(_images(lines, build))], shelves.Content(shelves.shared())
     made = Recipe(dockerfile, build.arguments, build.target, images, stored.read)
     if not (sources := list(_sources(lines))):
         yield made

@@ -144,7 +144,7 @@ def _cargo() -> list[Index]:
     variable = f"CARGO_REGISTRIES_{name.upper().replace('-', '_')}_TOKEN"
     saved = tomllib.loads(_text(home / "credentials.toml")).get("registries", {}).get(name, mirror)
     token = os.environ.get(variable) or saved.get("token")
-    login = Login("{}", token) if token else _login(url)
+    login = Login("{}", token, path=_own_part(url)) if token else _login(url)
     return [Index(_bare(url), login, downloads=downloads.get(urlsplit(url).hostname or ""))]
 
 
@@ -167,10 +167,15 @@ def _login(url: str) -> Login | None:
             saved = netrc.netrc(os.path.join("/", file)).authenticators(parts.hostname or "")
             if saved and user in ("", saved[0]):
                 user, _, password = saved
-    return _basic(user, password) if user or password else None
+    return _basic(user, password, _own_part(url)) if user or password else None
 
 
-def _basic(user: str, password: str, path: str = "/") -> Login:
+def _own_part(url: str) -> str:
+    """The rest of an index's host may be a git server, where the same token opens far more."""
+    return re.sub(r"/(\+?simple|index)$", "", urlsplit(url).path.rstrip("/")) + "/"
+
+
+def _basic(user: str, password: str, path: str) -> Login:
     # The user's name is part of the secret: some indexes take their token there.
     return Login("Basic {}", base64.b64encode(f"{user}:{password}".encode()).decode(), path=path)
 

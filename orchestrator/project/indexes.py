@@ -1,6 +1,6 @@
 """Lets a set-up step reach the host's package indexes. A credential is named, never copied."""
 
-import logging
+import re
 import shlex
 import shutil
 import sys
@@ -12,14 +12,14 @@ from orchestrator.config.hosts import HostPattern, address_of
 from orchestrator.errors import ConfigError
 from orchestrator.project.host_settings import READERS, Index
 
-log = logging.getLogger(__name__)
-
 _SETTING = {
     "pip": "PIP_INDEX_URL",
     "npm": "npm_config_registry",
     "go": "GOPROXY",
     "cargo": "a mirror in ~/.cargo/config.toml (or run `cargo fetch` once)",
 }
+# Some indexes take their token in the path, where no rule can add it.
+_TOKEN = re.compile(r"/(?=[^/]*\d)[A-Za-z0-9]{16,}(/|$)|/auth/")
 
 
 @dataclass
@@ -37,21 +37,14 @@ class Access:
     hints: list[str] = field(default_factory=list)
 
 
-def access(*ecosystems: str) -> dict[str, Any]:
-    """The `allow`, `rules` and `variables` of a step, for "pip", "npm", "go" and "cargo"."""
-    found = find(*ecosystems)
-    for warning in found.warnings:
-        log.warning("%s", warning)
-    return {"allow": found.allow, "rules": found.rules, "variables": found.variables}
-
-
 def find(*ecosystems: str) -> Access:
+    """For any of "pip", "npm", "go" and "cargo"."""
     found = Access()
     hosts: list[str] = []
     for ecosystem in dict.fromkeys(ecosystems):
         indexes = _usable(ecosystem, found.warnings)
         hosts += [_host(url) for i in indexes for url in (i.url, i.downloads) if url]
-        found.rules += [_rule(ecosystem, index, indexes) for index in indexes if index.login]
+        found.rules += [_rule(ecosystem, index) for index in indexes if index.login]
         _point_at(ecosystem, indexes, found)
         for index in indexes:
             _advise(index, found)
@@ -62,8 +55,12 @@ def find(*ecosystems: str) -> Access:
         if HostPattern.parse(host).host not in ruled:
             found.allow.append(host)
         elif not any(rule["host"] == host and "paths" not in rule for rule in found.rules):
-            found.rules.append({"host": host, "methods": ["GET", "HEAD"]})
+            found.rules.append(read_only(host))
     return found
+
+
+def read_only(host: str) -> dict[str, Any]:
+    return {"host": host, "methods": ["GET", "HEAD"]}
 
 
 def secret(ecosystem: str, url: str) -> str:
@@ -90,10 +87,15 @@ def _usable(ecosystem: str, warnings: list[str]) -> list[Index]:
         warnings.append(
             f"The host's {ecosystem} settings name an index that is not on HTTP. It is left out."
         )
+    for index in [index for index in remote if _TOKEN.search(urlsplit(index.url).path)]:
+        remote.remove(index)
+        warnings.append(
+            f"The index at {_host(index.url)} seems to have a token in its path, which a sandbox "
+            "could read. It is left out: give the token as a password, or write the step by hand."
+        )
     if all(index.scope for index in remote):
         warnings.append(
-            f"Found no {ecosystem} index on this host. Add its hosts to the step's `allow`, "
-            f"or set {_SETTING[ecosystem]} and start again."
+            f"Found no {ecosystem} index on this host. Set {_SETTING[ecosystem]} and start again."
         )
     return remote
 
@@ -105,7 +107,7 @@ def _host(url: str) -> str:
     return str(pattern)
 
 
-def _rule(ecosystem: str, index: Index, others: list[Index]) -> dict[str, Any]:
+def _rule(ecosystem: str, index: Index) -> dict[str, Any]:
     assert index.login
     ours = (
         ["orchestrator"]
@@ -121,11 +123,8 @@ def _rule(ecosystem: str, index: Index, others: list[Index]) -> dict[str, Any]:
         credential["template"] = index.login.template
     if index.url.startswith("http:"):
         credential["plain_http"] = True
-    host, path = _host(index.url), index.login.path
-    if path == "/" and any(_host(i.url) == host and i.login != index.login for i in others):
-        path = urlsplit(index.url).path.rstrip("/").removesuffix("/simple") + "/"
-    paths = {"paths": [f"{unquote(path)}*"]} if path != "/" else {}
-    return {"host": host, "methods": ["GET", "HEAD"], **paths, "credential": credential}
+    paths = {"paths": [f"{unquote(index.login.path)}*"]} if index.login.path != "/" else {}
+    return read_only(_host(index.url)) | paths | {"credential": credential}
 
 
 def _point_at(ecosystem: str, indexes: list[Index], found: Access) -> None:
@@ -161,6 +160,8 @@ def _point_at(ecosystem: str, indexes: list[Index], found: Access) -> None:
 def _advise(index: Index, found: Access) -> None:
     name = HostPattern.parse(_host(index.url)).host
     local = name == "localhost" or address_of(name)
+    if index.login and index.login.path != "/":
+        found.hints.append(f"If downloads from {name} get 401, widen the `paths` of its rule.")
     if index.login and index.url.startswith("http:"):
         found.warnings.append(
             f"The credential for {name} goes unencrypted, as it does on the host."

@@ -30,8 +30,9 @@ AS_PEOPLE_WRITE = """// For format details, see the specification.
 
 @pytest.fixture(autouse=True)
 def index(monkeypatch):
-    access = {"allow": ["index.example.com"], "rules": [], "variables": {"PIP_INDEX_URL": "ours"}}
-    monkeypatch.setattr(indexes, "access", lambda *_: dict(access))
+    access = indexes.Access(["index.example.com"], variables={"PIP_INDEX_URL": "ours"})
+    monkeypatch.setattr(indexes, "find", lambda *_: access)
+    return access
 
 
 @pytest.fixture
@@ -47,10 +48,10 @@ def use(tmp_path):
         @click.command()
         @workspace_option
         @with_devcontainer
-        def probe(config, workspace):
+        def probe(config, workspace, prompt):
             given.append(config)
 
-        probe.callback = functools.partial(probe.callback, SandboxConfig(**settings))
+        probe.callback = functools.partial(probe.callback, SandboxConfig(**settings), prompt="Go")
         words = ["--workspace", str(tmp_path), *(flags or ["--devcontainer"])]
         done = CliRunner().invoke(probe, words, catch_exceptions=False)
         return given[0], done.stderr
@@ -95,12 +96,14 @@ def test_comments_trailing_commas_and_windows_files(use, encoding, newline):
         (b'{"dockerComposeFile": "compose.yml"}', "Compose.*--image"),
         (b'{"image": "a/../../containers/b"}', "not the name of an image"),
         (b'{"image": "${localEnv:IMAGE}"}', "never filled in from the host"),
+        (b'{"dockerFile": "a", "context": "%s"}' % (b"a" * 300), "name too long"),
         (b'{"build": {"dockerfile": "../../Dockerfile"}}', "leaves the workspace"),
         (b'{"build": {"dockerfile": "Dockerfile", "context": "/etc"}}', "leaves the workspace"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_a_file_that_cannot_be_used_says_why(use, data, problem):
+def test_a_file_that_cannot_be_used_says_why(use, tmp_path, data, problem):
+    write(tmp_path / ".devcontainer/a", b"FROM scratch")
     with pytest.raises(ConfigError, match=problem):
         use(data)
 
@@ -211,7 +214,18 @@ def test_a_variable_that_steers_or_does_not_fit_is_named_and_the_rest_are_kept(u
     assert [name for name in refused if f"containerEnv.{name}" not in said] == []
 
 
-def test_create_commands_follow_the_users_steps_in_the_specifications_order(use):
+def test_variables_cannot_multiply_each_other(use):
+    laughs = {"A": "x" * 8000, "B": "$A" * 200, "C": "${B}" * 200, "D": "$A/bin"}
+    config, said = use({"containerEnv": laughs})
+    assert [*config.environment.variables] == ["A", "B", "D"]
+    assert "Left out C: the variables repeat" in said
+
+
+def test_create_commands_follow_the_users_steps_in_the_specifications_order(
+    use, index, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    index.commands.append("echo scopes")
     config, _ = use(
         {
             "postCreateCommand": {"one": "echo 3 ${HOME}", "two": ["echo", "4"], "none": ""},
@@ -222,8 +236,8 @@ def test_create_commands_follow_the_users_steps_in_the_specifications_order(use)
     )
     steps = config.environment.setup
     printed = b"".join(shell(step.run, A="x  y", HOME="home") for step in steps)
-    assert printed == b"0\n1\nx y\n$A; b||'x  y'|3 home\n4\n"
-    assert [step.inputs for step in steps] == [(), *[("**",)] * 4]
+    assert printed == b"0\nscopes\n1\nx y\n$A; b||'x  y'|3 home\n4\n"
+    assert [step.inputs for step in steps] == [(), ("**",)]
 
 
 @pytest.mark.parametrize(("mode", "mine"), [("none", ()), ("proxy", ("mine.example.com",))])
@@ -232,7 +246,8 @@ def test_create_commands_reach_only_what_the_host_names(use, mode, mine):
     network = {"mode": mode, "allow": ["mine.example.com"]}
     config, _ = use(asked, network=network)
     (step,) = config.environment.setup
-    assert (step.allow, step.variables) == ((*mine, "index.example.com"), {"PIP_INDEX_URL": "ours"})
+    assert (step.allow, step.variables["PIP_INDEX_URL"]) == (mine, "ours")
+    assert [(r.host, r.methods) for r in step.rules] == [("index.example.com", ("GET", "HEAD"))]
     assert config.network == SandboxConfig(network=network).network
 
 
@@ -255,6 +270,16 @@ def test_ports_never_choose_the_hosts(use):
     assert all(f"Ports {each}" in said for each in (80, "db:5432", 17701, 70000))
     assert "appPort 5353/udp" in said
     assert len(judge({"forwardPorts": list(range(2000, 3000))}, "").ports) == MAX_PORTS
+
+
+def test_the_users_forwards_and_services_are_not_published(use):
+    config, said = use(
+        {"forwardPorts": [3000, 5432, 6379]},
+        network={"forwards": [{"port": 5432, "to": "db.example.com:5432"}]},
+        environment={"services": [{"name": "cache", "port": 6379, "command": "true"}]},
+    )
+    assert config.network.publish == ("0:3000",)
+    assert "Left out port 5432, port 6379" in said
 
 
 @pytest.mark.parametrize(

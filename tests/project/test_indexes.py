@@ -6,7 +6,7 @@ import json
 import pytest
 
 from orchestrator.config.environment import SetupStep
-from orchestrator.project.indexes import access, find
+from orchestrator.project.indexes import find
 from tests.cli.in_process import command
 from tests.project.host import bare_host, write
 
@@ -28,7 +28,8 @@ def header(rule):
 
 
 def checked(ecosystem):
-    found = access(ecosystem)
+    access = find(ecosystem)
+    found = {key: getattr(access, key) for key in ("allow", "rules", "variables")}
     SetupStep(run="true", **found)
     assert not any(secret in json.dumps(found) for secret in ("cret", "ann", BASIC))
     return found
@@ -68,9 +69,8 @@ def test_a_password_comes_from_the_url_or_netrc(user, home, monkeypatch):
     assert header(rule) == f"Basic {BASIC}"
 
 
-def test_two_indexes_on_one_host_keep_their_own_credentials(monkeypatch):
-    monkeypatch.setenv("PIP_INDEX_URL", "https://pip.example.com/public/simple")
-    monkeypatch.setenv("PIP_EXTRA_INDEX_URL", "https://ann:s3%2Fcret@pip.example.com/ours/simple/")
+def test_a_credential_is_only_for_its_indexs_part_of_the_host(monkeypatch):
+    monkeypatch.setenv("PIP_INDEX_URL", "https://ann:s3%2Fcret@pip.example.com/ours/simple/")
     ours, rest = checked("pip")["rules"]
     assert (ours["paths"], header(ours)) == (["/ours/*"], f"Basic {BASIC}")
     assert rest == {"host": "pip.example.com", "methods": ["GET", "HEAD"]}
@@ -134,13 +134,21 @@ def test_cargos_default_is_read_from_its_cache(home):
 
 
 @pytest.mark.parametrize("ecosystem", ["npm", "go", "cargo"])
-def test_no_index_is_a_warning(ecosystem, caplog):
-    assert access(ecosystem) == {"allow": [], "rules": [], "variables": {}}
-    assert f"Found no {ecosystem} index" in caplog.text
+def test_no_index_is_a_warning(ecosystem):
+    found = find(ecosystem)
+    assert found.allow == found.rules == []
+    assert f"Found no {ecosystem} index" in found.warnings[0]
 
 
-def test_malformed_settings_are_not_quoted(monkeypatch, caplog):
-    monkeypatch.setenv("PIP_INDEX_URL", "https://ann:s3/cret@pip.example.com/simple")
-    assert checked("pip")["allow"] == []
-    assert "malformed" in caplog.text
-    assert "cret" not in caplog.text
+@pytest.mark.parametrize(
+    ("url", "why"),
+    [
+        ("https://ann:s3/cret@npm.example.com/", "malformed"),
+        ("https://npm.example.com/s3cretAbCdEfGhIj/team/", "a token in its path"),
+        ("https://npm.example.com/team/auth/s3cret/", "a token in its path"),
+    ],
+)
+def test_an_index_whose_secret_cannot_be_set_apart_is_left_out(url, why, monkeypatch):
+    monkeypatch.setenv("npm_config_registry", url)
+    found = find("npm")
+    assert (found.allow, why in found.warnings[0], "cret" in repr(found)) == ([], True, False)
