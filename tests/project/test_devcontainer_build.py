@@ -5,9 +5,12 @@ import io
 import json
 import os
 import pty
+import re
 import secrets
 import subprocess
 import sys
+import time
+from http.client import HTTPConnection
 
 import pytest
 
@@ -19,14 +22,11 @@ from orchestrator.guard.devcontainer import Build
 from orchestrator.project import devcontainer_context
 from orchestrator.workspace.nofollow import Root
 from tests.cli.in_process import command
+from tests.project.host import write
+from tests.support.agents import bash
+from tests.support.projects import Index
 
 KEY = "-----BEGIN PRIVATE KEY-----\nmade up\n"
-
-
-def write(folder, files):
-    for path, text in files.items():
-        (folder / path).parent.mkdir(parents=True, exist_ok=True)
-        (folder / path).write_text(text)
 
 
 @pytest.fixture
@@ -93,11 +93,16 @@ def test_the_images_that_get_a_login_are_those_that_the_build_needs(recipe):
 
 
 @pytest.fixture
-def marked(monkeypatch):
-    """The start of a Dockerfile, and a list of what is made from it, less the large binary."""
+def no_binary(marked, monkeypatch):
+    """It is large, and only an agent needs it."""
+    monkeypatch.setattr(binary, "for_linux", lambda _: contextlib.nullcontext(io.BytesIO(b"")))
+
+
+@pytest.fixture
+def marked():
+    """The start of a Dockerfile, and a list of what is made from it."""
     found = connect()
     base, mark = build.build(found), f"test={secrets.token_hex(6)}"
-    monkeypatch.setattr(binary, "for_linux", lambda _: contextlib.nullcontext(io.BytesIO(b"")))
 
     def images():
         return found.api.images(filters={"label": mark})
@@ -121,13 +126,14 @@ def at_a_terminal(words, answer):
 
 
 @pytest.mark.engine
-def test_a_dockerfile_is_built_only_with_consent_and_once(marked, cli, tmp_path):
+def test_a_dockerfile_is_built_only_with_consent_and_once(marked, no_binary, cli, tmp_path):
     start, images = marked
     steps = "ARG WORD\nCOPY tools /opt/tools\nUSER 0\nRUN echo $WORD > /opt/built\n"
     asked = {
         "build": {"dockerfile": "Dockerfile", "context": "..", "args": {"WORD": "built"}},
         "remoteEnv": {"PATH": "/opt/tools:${containerEnv:PATH}"},
         "postCreateCommand": "id -u > ~/created",
+        "postStartCommand": "true",
         "initializeCommand": f"touch {tmp_path}/on-host",
     }
     write(tmp_path, {"tools/show": "#!/bin/sh\ncat /opt/built ~/created; ls -A /opt/tools"})
@@ -148,13 +154,14 @@ def test_a_dockerfile_is_built_only_with_consent_and_once(marked, cli, tmp_path)
     assert command(*words, "--allow-build", "true").returncode == 0
     again = cli(*words, "sh", "-c", "show")
     assert again.stdout == "built\n1000\nshow\n", again.stderr
+    assert "Left out postStartCommand" in again.stderr
     assert not (tmp_path / "on-host").exists()
     write(tmp_path, {"tools/show": "changed"})
     assert "--allow-build" in command(*words, "true").stderr
 
 
 @pytest.mark.engine
-def test_an_image_needs_consent_too_and_a_failed_build_says_why(marked, tmp_path):
+def test_an_image_needs_consent_too_and_a_failed_build_says_why(marked, no_binary, tmp_path):
     start, images = marked
     for step, why in [("RUM", "unknown instruction"), ("RUN echo oh dear; false", "oh dear")]:
         with pytest.raises(ConfigError, match=f"did not build: .*{why}"):
@@ -168,3 +175,58 @@ def test_an_image_needs_consent_too_and_a_failed_build_says_why(marked, tmp_path
     assert images() == [theirs]
     assert command(*words, "--allow-build", "true").returncode == 0
     assert dockerfile.made(connect(), theirs["Id"]) in images()[0]["RepoTags"]
+
+
+SERVE_ONCE = """
+import socket, subprocess
+said = subprocess.getoutput('cat /opt/built ~/created ~/started; echo $WORD; python -m greeting')
+client = socket.create_server(("127.0.0.1", 3000)).accept()[0]
+client.recv(4096)
+client.sendall(f"HTTP/1.0 200 OK\\r\\n\\r\\n{said}".encode())
+"""
+
+
+def served(*words):
+    """Runs a command, and returns what the sandbox says at the port that the command prints."""
+    run = [sys.executable, "-m", "orchestrator", *map(str, words), "--timeout", "60s"]
+    with subprocess.Popen(run, stdin=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True) as it:
+        said, page = "", b""
+        while not (found := re.search(r"Port 3000 .*:(\d+)", said)):
+            line = it.stderr.readline()
+            assert line, said
+            said += line
+        while not page and it.poll() is None:
+            time.sleep(0.2)
+            connection = HTTPConnection("127.0.0.1", int(found[1]))
+            with contextlib.suppress(OSError), contextlib.closing(connection):
+                connection.request("GET", "/")
+                page = connection.getresponse().read()
+        said += it.stderr.read()
+    assert it.returncode == 0, said
+    return page.decode().split()
+
+
+@pytest.mark.engine
+def test_a_run_gets_the_dev_container_and_resume_keeps_it(marked, script, tmp_path, monkeypatch):
+    asked = {
+        "build": {"dockerfile": "Dockerfile"},
+        "containerEnv": {"WORD": "variable"},
+        "onCreateCommand": ["pip", "install", "greeting"],
+        "postCreateCommand": "git rev-parse && curl -sd x $PIP_INDEX_URL; echo created > ~/created",
+        "postStartCommand": "echo started > ~/started",
+        "forwardPorts": [3000],
+    }
+    files = {"Dockerfile": f"{marked[0]}USER 0\nRUN echo built > /opt/built", "it.py": SERVE_ONCE}
+    write(tmp_path, files | {".devcontainer.json": json.dumps(asked)})
+    model = script(bash("cat /opt/built; echo $WORD"), "Done", "Again")
+    flags = ["--workspace", tmp_path, "--devcontainer", "--allow-build", "--check", "python it.py"]
+    whole = ["built", "created", "started", "variable", "installed"]
+    with Index() as index:
+        index.add_python("greeting", 1, {"greeting.py": "print('installed')"})
+        monkeypatch.setenv("PIP_CONFIG_FILE", os.devnull)
+        monkeypatch.setenv("PIP_INDEX_URL", f"{index.url}/simple")
+        assert served("run", "Go", *flags) == whole
+    assert "built\\nvariable" in json.dumps(model.requests[-1].body["messages"])
+    assert "501" not in command("logs", "last", "setup-1").stdout  # the index's answer to a POST
+    write(tmp_path, {".devcontainer.json": "{}"})
+    assert served("resume", "last", "Go on") == whole
