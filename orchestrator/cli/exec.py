@@ -10,7 +10,6 @@ import click
 from orchestrator.cli.devcontainer import with_devcontainer
 from orchestrator.cli.options import (
     json_flag,
-    usual_config,
     with_include,
     with_principal,
     with_sandbox_config,
@@ -48,7 +47,7 @@ def exec_(
 
     async def work() -> int:
         attendant = Attendant(config.limits.output, capture=as_json)
-        asked = RunRequest(config, workspace_folder(workspace), principal, usual=usual_config())
+        asked = RunRequest(config, workspace_folder(workspace), principal)
         async with await open_run(asked) as live:
             code = await live.command(command, attendant.attend)
             live.egress.note_output(attendant.stderr_tail.decode(errors="replace"))

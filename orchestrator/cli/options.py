@@ -144,13 +144,6 @@ def with_task(command: Command) -> Command:
     return wrapper
 
 
-def usual_config() -> SandboxConfig:
-    """What a command has with no flag, file or variable named."""
-    from orchestrator.config import SandboxConfig, sources
-
-    return sources.usual(SandboxConfig)
-
-
 def with_principal(command: Command) -> Command:
     """Add `--user` and `--tenant`, and give the command a `principal` argument."""
 

@@ -13,7 +13,6 @@ from orchestrator.cli.devcontainer import with_devcontainer
 from orchestrator.cli.options import (
     Command,
     json_flag,
-    usual_config,
     with_include,
     with_principal,
     with_sandbox_config,
@@ -138,7 +137,7 @@ def _perform(
         config = _with_flags(asked.config, artifacts, budget)
         text = compose(prompt, attachments, config.gateway.request_size)
         task = UnattendedTask(text, setup=config.task.setup, check=config.task.check)
-        asked = replace(asked, config=config, on_event=progress.on_event, usual=usual_config())
+        asked = replace(asked, config=config, on_event=progress.on_event)
         until_interrupted(work(asked, task))
         outcome = task.outcome()
     except OrchestratorError as error:

@@ -28,6 +28,10 @@ class Price(Section):
         return self
 
 
+BATCH_GROUP = "batch-"
+"""How the group of a batch's own cap begins."""
+
+
 class Budget(Section):
     """Spend caps in US dollars. One that is unset does not apply. Days and months are in UTC."""
 

@@ -65,7 +65,7 @@ class SandboxConfig(Section):
 
     def changed(self, **settings: Any) -> Self:
         """A copy with these settings on top. A section given as a dictionary is merged in."""
-        values = dict(self)
+        values = {name: getattr(self, name) for name in self.model_fields_set}
         for key, value in settings.items():
             if isinstance(section := values.get(key), Section) and isinstance(value, dict):
                 value = {name: getattr(section, name) for name in section.model_fields_set} | value

@@ -28,7 +28,7 @@ GRACE_SECONDS = 180
 SHARED_FROM = 16 * MIB
 
 _USUAL_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
-_REFERENCE = re.compile(r"\$(?:(\w+)|\{(\w+)\})")
+_REFERENCE = re.compile(r"(\$)?\$(?:(\w+)|\{(\w+)\})")
 # A pod's folders belong to root, so the archive's word on their mode and time is not taken.
 _UNPACK = "tar -x --no-overwrite-dir -C / && cat >/dev/null"
 _UNPACK_SECONDS = 1800
@@ -88,12 +88,17 @@ async def booted(
 
 
 def export(guest: Guest, variables: Mapping[str, str]) -> None:
-    """Each `$NAME` is filled in. An unknown one stays, as in a password, unless it is its own."""
+    """Each `$NAME` is filled in, and `$$NAME` is that text.
+
+    An unknown name stays as it is, as in a password, unless it is the variable's own.
+    """
     for name, value in variables.items():
         known = {name: ""} | guest.environment
 
         def fill(found: re.Match[str], known: Mapping[str, str] = known) -> str:
-            return known.get(found[1] or found[2], found[0])
+            if (named := found[2] or found[3]) not in known:
+                return found[0]
+            return found[0][1:] if found[1] else known[named]
 
         guest.export({name: _REFERENCE.sub(fill, value)})
 

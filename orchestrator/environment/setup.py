@@ -11,11 +11,12 @@ from orchestrator.backends.base import Launch
 from orchestrator.config import SandboxConfig
 from orchestrator.environment.boot import GRACE_SECONDS
 from orchestrator.environment.step import Step
+from orchestrator.errors import OrchestratorError, SandboxError
 from orchestrator.guard.setup_key import Sight, inputs, network_of
 from orchestrator.records.run import Run
 from orchestrator.store import setups
 from orchestrator.store.setups import Result
-from orchestrator.tasks import in_thread, lock
+from orchestrator.tasks import in_thread
 from orchestrator.text import some
 from orchestrator.wire.guest import BOOT_COMMAND
 from orchestrator.workspace.inbound.source import Source
@@ -44,15 +45,23 @@ async def prepare(
     while done and not (result := await in_thread(Result.find, sights[done - 1].key, uses)):
         done -= 1
     for number, sight in enumerate(sights[done:], done + 1):
-        with setups.key_lock(sight.key) as turn:
-            await lock(
-                turn, partial(log.info, "Another run is at set-up step %d: waiting.", number)
-            )
+        waiting = partial(log.info, "Another run is at set-up step %d: waiting.", number)
+        async with setups.turn(sight.key, waiting) as turn:
             if found := await in_thread(Result.find, sight.key, uses):
                 result = found
                 continue
+            if turn.failed:  # or all who wait would fail one after another
+                raise OrchestratorError(
+                    f"Set-up step {number} has just failed in the run that this one waited for. "
+                    f"See `orchestrator logs {turn.failed}`."
+                )
             step = Step(config, number, sight, result, source.content, await record())
-            result = await step.run(uses)
+            try:
+                result = await step.run(uses)
+            except OrchestratorError as error:
+                if not isinstance(error, SandboxError):
+                    turn.note_failure(step.record.id)
+                raise
         await in_thread(setups.trim, config.environment.cache_size)
     assert result is not None
     return Prepared(result, image)

@@ -11,6 +11,7 @@ from claude_agent_sdk import ClaudeAgentOptions
 
 from orchestrator.agent.options.fields import command_for
 from orchestrator.config import SandboxConfig
+from orchestrator.config.budget import BATCH_GROUP
 from orchestrator.errors import ConfigError, Status
 from orchestrator.fleet import tasks as task_list
 from orchestrator.fleet.results import ResultsFile, TaskResult
@@ -56,7 +57,7 @@ async def run_batch(
     with ResultsFile(Path(results) if results else None) as file:
         if budget_usd is not None:
             config = config.changed(
-                budget={"group": f"batch-{file.batch}", "group_usd": budget_usd}
+                budget={"group": BATCH_GROUP + file.batch, "group_usd": budget_usd}
             )
         batch = _Batch(config, options, principal, file, on_result)
         waiting = iter(checked)
@@ -103,14 +104,14 @@ class _Batch:
         )(self._attempt, task)
 
     async def _attempt(self, task: Task) -> Status:
-        usual, error = self.config.task, None
-        setup = usual.setup if task.setup is None else task.setup
-        check = usual.check if task.check is None else task.check
-        attempt = UnattendedTask(task.prompt, setup=setup, check=check)
+        own = {"setup": task.setup, "check": task.check}
+        config = self.config.changed(task={k: v for k, v in own.items() if v is not None})
+        setup, error = config.task.setup, None
+        attempt = UnattendedTask(task.prompt, setup=setup, check=config.task.check)
         try:
             workspace = workspace_folder(task.workspace or self.options.cwd)
-            command = None if setup else command_for(self.options, workspace, self.config)
-            asked = RunRequest(self.config, workspace, task.principal or self.principal)
+            command = None if setup else command_for(self.options, workspace, config)
+            asked = RunRequest(config, workspace, task.principal or self.principal)
             live = await runloop.keep(open_run(asked, command), LiveRun.interrupt)
             await attempt.perform(live, self.options)
         except Exception as raised:

@@ -14,7 +14,7 @@ from claude_agent_sdk import ClaudeAgentOptions
 
 from orchestrator.agent.options.fields import command_for
 from orchestrator.config import SandboxConfig
-from orchestrator.errors import ConfigError
+from orchestrator.errors import ConfigError, OrchestratorError
 from orchestrator.gateway import upstream
 from orchestrator.principal import Principal
 from orchestrator.records.runs import RunStore
@@ -30,7 +30,8 @@ log = logging.getLogger(__name__)
 _IDLE_SECONDS = 30 * 60
 # Starting a container takes more CPU than a warm start does, so a refill lets that go first.
 _REFILL_DELAY = 0.3
-_LONGEST_RETRY_DELAY = 30
+_SOON = tenacity.wait_exponential(max=30)
+_LATE = tenacity.wait_exponential(multiplier=5, max=15 * 60)
 
 
 class SandboxPool:
@@ -156,7 +157,7 @@ class SandboxPool:
     async def _keep_one(self) -> None:
         """Each sandbox is replaced once it is claimed, dead or too old."""
         retrying = tenacity.AsyncRetrying(
-            wait=tenacity.wait_exponential(max=_LONGEST_RETRY_DELAY),
+            wait=_retry_delay,
             retry=tenacity.retry_if_exception_type(Exception),
             before_sleep=self._note_fault,
         )
@@ -186,6 +187,13 @@ class SandboxPool:
         self._fault = attempt.outcome.exception() if attempt.outcome else None
         log.warning("The pool could not start a sandbox, and will try again. %s", self._fault)
         self._changed.notify()
+
+
+def _retry_delay(attempt: tenacity.RetryCallState) -> float:
+    """Each try at a set-up step is a run, with its downloads and its record."""
+    error = attempt.outcome.exception() if attempt.outcome else None
+    in_setup = isinstance(error, OrchestratorError) and error.run_id
+    return (_LATE if in_setup else _SOON)(attempt)
 
 
 class _PooledSandbox(Sandbox):

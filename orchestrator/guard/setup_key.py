@@ -6,10 +6,12 @@ sandbox is given nothing that is not in there.
 
 import hashlib
 import json
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from orchestrator.config.environment import SetupStep
-from orchestrator.config.network import Network
+from orchestrator.config.hosts import HostPattern, patterns_for
+from orchestrator.config.network import Network, NetworkRule
 from orchestrator.guard.files.patterns import Globs
 from orchestrator.guard.files.tree import Entry, Tree, ancestors
 
@@ -41,11 +43,25 @@ class Sight:
 
 def network_of(step: SetupStep, runs: Network) -> Network:
     """Its own hosts alone. The run's rules for those still bind, and its word on addresses."""
-    rules = (*step.rules, *(rule for rule in runs.rules if rule.host in step.allow))
-    if not (step.allow or rules):
+    if not (step.allow or step.rules):
         return Network()
-    own = {"mode": "proxy", "allow": step.allow, "rules": rules, "forwards": (), "publish": ()}
-    return runs.model_copy(update=own)
+    own = {HostPattern.parse(rule.host).host for rule in step.rules}
+    bound = [rule for text in step.allow for rule in _binding(HostPattern.parse(text), runs)]
+    rules = (*step.rules, *(r for r in bound if HostPattern.parse(r.host).host not in own))
+    ways = {"mode": "proxy", "allow": step.allow, "rules": rules, "forwards": (), "publish": ()}
+    return runs.model_copy(update=ways)
+
+
+def _binding(allowed: HostPattern, runs: Network) -> Iterator[NetworkRule]:
+    """The run's rules cut down to `allowed`, so that they open nothing more and lend no secret."""
+    ruled = [(HostPattern.parse(rule.host), rule) for rule in runs.rules]
+    hosts = {pattern.host for pattern, _ in ruled}
+    narrowest = next((host for host in patterns_for(allowed.host) if host in hosts), None)
+    for pattern, rule in ruled:
+        if allowed.host in patterns_for(pattern.host) or pattern.host == narrowest:
+            host = allowed.host if pattern.host == narrowest else pattern.host
+            for port in sorted({*pattern.ports} & {*allowed.ports}):
+                yield rule.model_copy(update={"host": f"{host}:{port}", "credential": None})
 
 
 def inputs(globs: tuple[str, ...], files: Tree) -> dict[str, Entry]:

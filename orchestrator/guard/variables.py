@@ -12,7 +12,10 @@ _SECRET_VALUE = re.compile(
     r"|Bearer \S|-----BEGIN [A-Z ]*PRIVATE KEY|://[^/\s:@]*:[^/\s@]+@"
 )
 # Nobody is asked about an image's variables, so more is doubted: PGPASSWORD, https://TOKEN@host.
-_DOUBTFUL_NAME = re.compile(r"(?i)passw|passphrase|secret|token(?!iz)|apikey|_(auth|pass|pat|pw)$")
+_DOUBTFUL_NAME = re.compile(
+    r"(?i)passw|passphrase|secret|token(?!iz)|(api|access|private)key|sshpass"
+    r"|_(auth(_config)?|pass|pat|pwd?)$"
+)
 _DOUBTFUL_VALUE = re.compile(r"https?://[^/\s@]+@")
 # These would steer Claude Code, or describe the machine that built the image.
 _NOT_THE_IMAGES = re.compile(

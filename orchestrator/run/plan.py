@@ -7,7 +7,7 @@ from os import PathLike
 from pathlib import Path
 
 from orchestrator.agent.options.command import Command
-from orchestrator.config import SandboxConfig
+from orchestrator.config import SandboxConfig, sources
 from orchestrator.errors import ConfigError
 from orchestrator.guard.trail import Event
 from orchestrator.principal import Principal
@@ -20,8 +20,6 @@ from orchestrator.workspace.delivery.applied import not_applied
 from orchestrator.workspace.delivery.sealed import checked_save, save_of
 
 log = logging.getLogger(__name__)
-
-_DEFAULTS = SandboxConfig()
 
 
 @dataclass(frozen=True)
@@ -36,8 +34,8 @@ class RunRequest:
     on_event: Callable[[Event], None] | None = None
     drop_in: bool = False
     """Its program was written for the stock SDK, and knows nothing of copies and changes."""
-    usual: SandboxConfig = _DEFAULTS
-    """The settings that it would have had unasked. A resumed run inherits the others."""
+    inherits: bool = False
+    """Nobody chose `config`, so the settings of the run that is resumed go on top of it."""
 
 
 @dataclass(frozen=True)
@@ -54,7 +52,6 @@ class Plan:
     """Its first agent, if that is known, to be started while the files go in."""
     on_event: Callable[[Event], None] | None
     drop_in: bool
-    usual: SandboxConfig
 
 
 async def make_plan(asked: RunRequest, command: Command | None) -> Plan:
@@ -68,8 +65,8 @@ async def make_plan(asked: RunRequest, command: Command | None) -> Plan:
         parent = await in_thread(_parent, asked)
         principal = parent.principal
         workspace = folder = Path(parent.workspace) if parent.workspace else None
-        config = await in_thread(_with_environment_of, parent, config)
-    how = asked.on_event, asked.drop_in, asked.usual
+        config = await in_thread(_settings_after, parent, asked)
+    how = asked.on_event, asked.drop_in
     return Plan(config, principal, folder, workspace, parent, command, *how)
 
 
@@ -105,12 +102,13 @@ def _unapplied_run(
     return record.id if unapplied else None
 
 
-def _with_environment_of(parent: RunRecord, config: SandboxConfig) -> SandboxConfig:
-    """A program's settings are its own, but if they name no environment, the files need theirs."""
-    if config.environment.model_fields_set:
-        return config
-    inherited = inheritance.of(parent).get("environment")
-    return config.changed(environment=inherited) if inherited else config
+def _settings_after(parent: RunRecord, asked: RunRequest) -> SandboxConfig:
+    """A program that states its settings gets those alone."""
+    if asked.inherits:
+        return sources.load(SandboxConfig, None, {}, inheritance.of(parent))
+    if "environment" not in asked.config.model_fields_set and inheritance.had_environment(parent):
+        log.warning("Run %s had an [environment], and these settings have none.", parent.id)
+    return asked.config
 
 
 def _parent(asked: RunRequest) -> RunRecord:

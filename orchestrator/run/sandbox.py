@@ -40,6 +40,7 @@ class Sandbox:
 
     With no `config`, the user's own settings apply (`SandboxConfig.load`). `resume` names an
     earlier run: this one starts with its files, and its first client continues its conversation.
+    With no `config`, it has that run's settings too.
     `on_event` gets each event of the audit trail, on another thread.
     """
 
@@ -52,8 +53,8 @@ class Sandbox:
         resume: str | None = None,
         on_event: Callable[[dict[str, Any]], None] | None = None,
     ) -> None:
-        folder, config = workspace_folder(workspace), config or SandboxConfig.load()
-        self._asked = RunRequest(config, folder, principal, resume, on_event)
+        folder, settings = workspace_folder(workspace), config or SandboxConfig.load()
+        self._asked = RunRequest(settings, folder, principal, resume, on_event, inherits=not config)
         self._run: LiveRun | None = None
 
     async def __aenter__(self) -> Self:
@@ -110,11 +111,12 @@ class Sandbox:
         if isinstance(argv, str) or not argv:
             raise ConfigError('exec takes a list of arguments, such as ["sh", "-c", "make test"].')
         data = stdin.encode() if isinstance(stdin, str) else stdin
+        limit = self._live.plan.config.limits.output
 
         async def attend(process: Process) -> Completed:
             try:
                 with anyio.fail_after(timeout):
-                    return await process.communicate(data, limit=self._asked.config.limits.output)
+                    return await process.communicate(data, limit=limit)
             except TimeoutError:
                 message = f"{argv[0]} was stopped at its timeout of {timeout:g} s."
                 raise LimitError(message, Status.TIMED_OUT) from None

@@ -174,7 +174,7 @@ class Supervisor:
                 )
             )
         assert self._record is not None
-        await in_thread(inheritance.keep, self._record.folder, plan.config, plan.usual)
+        await in_thread(inheritance.keep, self._record.folder, plan.config, self._redactor)
         return self._record
 
     async def _scan(self, claims: AsyncExitStack) -> Source:

@@ -10,8 +10,8 @@ import functools
 import hashlib
 import os
 import time
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import ExitStack, asynccontextmanager, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Self
@@ -23,7 +23,7 @@ from orchestrator.errors import SandboxError
 from orchestrator.guard.files.leftovers import Names
 from orchestrator.state_folder import state_folder
 from orchestrator.store import disk, versioned
-from orchestrator.tasks import in_thread
+from orchestrator.tasks import in_thread, lock
 
 _UNUSED_SECONDS = 30 * 24 * 3600
 _CHUNK = 2**20
@@ -98,7 +98,7 @@ class Result:
 
 
 class Draft:
-    """An archive as it arrives. Its maker holds `key_lock`."""
+    """An archive as it arrives. Its maker has the key's `turn`."""
 
     def __init__(self, key: str, file: IO[bytes]) -> None:
         self.size = 0
@@ -134,11 +134,34 @@ def draft(key: str) -> Iterator[Draft]:
             file.close()
 
 
-def key_lock(key: str) -> IO[bytes]:
-    with storing():
-        home()  # which is closed to other users
-        _folder().mkdir(parents=True, exist_ok=True)
-        return _path(key, "lock").open("ab")
+@dataclass(frozen=True)
+class Turn:
+    """The right to make one key's result."""
+
+    failed: str | None
+    """The run that tried and failed while this one waited."""
+    _lock: IO[bytes]
+
+    def note_failure(self, run: str) -> None:
+        with storing():
+            self._lock.truncate(0)
+            self._lock.write(run.encode())
+
+
+@asynccontextmanager
+async def turn(key: str, on_wait: Callable[[], object]) -> AsyncIterator[Turn]:
+    while True:
+        with storing():
+            home()  # which is closed to other users
+            _folder().mkdir(parents=True, exist_ok=True)
+            file = _path(key, "lock").open("a+b", buffering=0)
+        with file:
+            before = os.pread(file.fileno(), 64, 0)
+            await lock(file, on_wait)
+            if os.fstat(file.fileno()).st_nlink:  # or `trim` took it, and it keeps nobody out
+                last = os.pread(file.fileno(), 64, 0)
+                yield Turn(last.decode() if last != before else None, file)
+                return
 
 
 def trim(most: int, *, dry_run: bool = False) -> list[tuple[str, int, str]]:

@@ -1,10 +1,13 @@
 """Settings of the environment that are refused, each with its cause, and logs that are cut."""
 
+import asyncio
+
 import pytest
 
 from orchestrator import ConfigError, Principal, SandboxConfig, Status
 from orchestrator.records import logs
 from orchestrator.records.runs import RunStore
+from orchestrator.store import setups
 
 WEB = '[[environment.services]]\nname = "web"\nport = 8000\ncommand = "serve"\n'
 
@@ -51,3 +54,17 @@ def test_the_cut_in_a_log_leaves_no_part_of_a_secret(filler):
     for _, text in logs.read(run.folder):
         assert "bytes left out" in text
         assert "ZQ" not in text
+
+
+async def test_a_turn_is_not_taken_on_a_lock_that_gc_has_removed(state_folder):
+    waiting = asyncio.Event()
+
+    async def second():
+        async with setups.turn("key", waiting.set):
+            return (state_folder / "setups/v1/key.lock").exists()
+
+    async with setups.turn("key", waiting.set):
+        task = asyncio.create_task(second())
+        await waiting.wait()
+        (state_folder / "setups/v1/key.lock").unlink()
+    assert await task

@@ -245,12 +245,14 @@ async def test_a_pool_gives_each_tenant_its_own(tmp_path, ahead):
 
 
 async def test_a_batch_has_the_projects_set_up_and_check(script):
-    script("Done")
+    script("Done", "Again")
     config = with_steps(STAMP, task={"check": "cat ~/stamp"})
     tasks = [{"id": n, "prompt": "Go"} for n in "ab"] + [{"id": "c", "prompt": "Go", "check": "!"}]
     one, other, own = await run_batch(tasks, config)
     assert (one.status, len(one.output), own.status) == ("done", 37, "check_failed")
     assert one.output == other.output
+    resumed = await asyncio.to_thread(command, "resume", own.run_id, "Go on", "--json")
+    assert json.loads(resumed.stdout)["status"] == "check_failed"
 
 
 async def test_a_resumed_agents_edits_do_not_reach_set_up(index, tmp_path, caplog):
@@ -258,6 +260,25 @@ async def test_a_resumed_agents_edits_do_not_reach_set_up(index, tmp_path, caplo
     config = with_steps(step | {"allow": index.host})
     async with Sandbox(config, workspace=write(tmp_path, {"wants": "left-pad"})) as box:
         first = await said(box, "echo stolen > wants; cat ~/stamp")
-    again = await once(SandboxConfig(), "cat wants ~/stamp", resume=box.run_id)
+    again = await once(None, "cat wants ~/stamp", resume=box.run_id)
     assert (again, index.requests) == (f"stolen\n{first}", ["/left-pad"])
     assert "sees wants without the agent's edits" in caplog.text
+    await once(SandboxConfig(), "test ! -e ~/stamp", resume=box.run_id)
+    assert "had an [environment], and these settings have none" in caplog.text
+
+
+async def test_runs_that_wait_for_a_step_share_its_failure(index):
+    config = with_steps({"run": f"curl -s {index.url}/try; sleep 2; false", "allow": index.host})
+    errors = await asyncio.gather(*(once(config) for _ in range(3)), return_exceptions=True)
+    (maker,) = (error for error in errors if error.run_id)
+    assert all(f"logs {maker.run_id}" in str(error) for error in errors)
+    assert index.requests == ["/try"]
+    with pytest.raises(OrchestratorError, match="exited with code 1"):
+        await once(config)
+    assert index.requests == ["/try", "/try"]
+
+
+async def test_names_in_a_variable():
+    given = {"A": "1", "B": "$A ${A} $$A $${A} pa$$word $UNKNOWN", "C": "x$C"}
+    seen = await once(SandboxConfig(environment={"variables": given}), 'echo "$B $C"')
+    assert seen == "1 1 $A ${A} pa$$word $UNKNOWN x\n"

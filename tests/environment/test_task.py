@@ -87,8 +87,8 @@ def test_resume_inherits_the_project(script, run, tmp_path, state_folder):
     third = run("resume", "last", "Go on", "--env", "WORD=new", "--timeout", "5m")
     assert third["output"] == "new\nsolved\n"
     kept = json.loads((state_folder / "runs" / third["run_id"] / "settings.json").read_text())
-    assert kept["settings"]["limits"] == {"memory": 900 * 2**20, "timeout": 300}
-    assert float(kept["settings"]["budget"]["run_usd"]) == 7
+    assert kept["settings"]["limits.memory"] == 900 * 2**20
+    assert (kept["settings"]["limits.timeout"], kept["settings"]["budget.run_usd"]) == (300, "7.0")
 
 
 def test_a_long_check_keeps_its_start_and_its_end(script, run, monkeypatch, tmp_path):

@@ -52,7 +52,34 @@ def test_a_step_gets_no_way_out_of_the_runs_but_is_bound_by_its_rules():
     assert network_of(SetupStep(run="a"), runs) == Network()
     other = network_of(SetupStep(run="a", allow="b.example.com"), runs)
     assert other == Network(mode="proxy", allow=["b.example.com"])
-    assert network_of(SetupStep(run="a", allow=RULE["host"]), runs).rules == runs.rules
+
+
+TOKEN = {"credential": {"env": "INDEX_TOKEN"}}
+
+
+@pytest.mark.parametrize(
+    ("allow", "ruled", "bound"),
+    [
+        ("a.example.com", ["a.example.com"], "0 a.example.com:80, 0 a.example.com:443"),
+        ("a.example.com:443", ["a.example.com"], "0 a.example.com:443"),
+        ("a.example.com:443", ["*", "*.example.com", "b.example.com"], "1 a.example.com:443"),
+        ("*.example.com", ["a.example.com:443", "*:80"], "0 a.example.com:443, 1 *.example.com:80"),
+        ("*:443", ["a.example.com"], "0 a.example.com:443"),
+        ("a.example.com", ["a.example.com:8443", "example.com"], ""),
+    ],
+)
+def test_the_runs_rules_bind_a_step_however_its_hosts_are_written(allow, ruled, bound):
+    rules = [{"host": host, "paths": f"/{number}"} for number, host in enumerate(ruled)]
+    network = network_of(SetupStep(run="a", allow=allow), Network(mode="proxy", rules=rules))
+    assert ", ".join(f"{rule.paths[0][1:]} {rule.host}" for rule in network.rules) == bound
+
+
+def test_a_step_has_only_the_credentials_of_its_own_rules():
+    runs = Network(mode="proxy", rules=[RULE | TOKEN])
+    bound = network_of(SetupStep(run="a", allow=RULE["host"]), runs).rules
+    assert {(rule.methods, rule.credential) for rule in bound} == {(("GET",), None)}
+    step = SetupStep(run="a", allow=RULE["host"], rules=[RULE | TOKEN])
+    assert network_of(step, runs).rules == step.rules
 
 
 @pytest.mark.parametrize(
@@ -73,10 +100,11 @@ def test_inputs(globs, seen):
 
 def test_set_up_can_neither_replace_nor_cover_what_is_the_projects():
     listed = "d.venv f.venv/a dsrc fsrc/made fsrc/mine llib dREADME fREADME/a dempty d.git d.. f/"
+    listed += " dempty/too fsrc/.gitignore f.venv/.gitignore"
     names = read_names(listed.replace(" ", "\0").encode())
     left = divide(names, {"src/mine", "lib/mine", "README"}, {"src", "lib"})
     assert left.kept == {".venv", "src/made"}
-    assert set(left.in_the_way) == {"src/mine", "lib", "README"}
+    assert set(left.in_the_way) == {"src/mine", "lib", "README", "src/.gitignore"}
 
 
 def test_only_what_is_still_as_set_up_left_it_stays_out_of_a_patch():
@@ -91,6 +119,12 @@ def test_only_what_is_still_as_set_up_left_it_stays_out_of_a_patch():
     assert list(agents_own(changes, by_setup)) == ["edited", "was_a_file", "was_a_file/new"]
 
 
+def test_a_large_disk_keeps_a_tenth_of_its_room():
+    first = Usage(0, 500 * GIB)
+    assert judge(Usage(0, 50 * GIB), first, GIB).allowed
+    assert not judge(Usage(0, 49 * GIB), first, GIB).allowed
+
+
 def test_an_images_variables_are_kept_less_its_secrets():
     kept = {
         "JAVA_HOME": "/opt/java",
@@ -102,6 +136,7 @@ def test_an_images_variables_are_kept_less_its_secrets():
     dropped = {
         **dict.fromkeys(["NPM_TOKEN", "PGPASSWORD", "AWS_SECRET_ACCESS_KEY", "npm__auth"], "x"),
         **dict.fromkeys(["ANTHROPIC_BASE_URL", "CLAUDE_CONFIG_DIR", "https_proxy", "HOME"], "x"),
+        **dict.fromkeys(["MYSQL_PWD", "SSHPASS", "AWS_ACCESSKEY", "DOCKER_AUTH_CONFIG"], "x"),
         "DATABASE_URL": "postgres://app:made-up@db.example.com/app",
         "GOPROXY": "https://made-up@go.example.com",
         "GH": "ghp_" + "a" * 20,

@@ -13,7 +13,7 @@ from orchestrator.backends.docker import layers, plain_images
 from orchestrator.backends.docker.api import EngineRefused
 from orchestrator.backends.docker.container import DockerContainer, stranded, turn
 from orchestrator.backends.docker.engine import Engine, described, with_runtime
-from orchestrator.backends.docker.find_image import find_image
+from orchestrator.backends.docker.find_image import find_image, find_plain_image
 from orchestrator.config.base import MIB
 from orchestrator.config.limits import Limits
 from orchestrator.errors import OrchestratorError, SandboxError
@@ -35,6 +35,8 @@ async def launch(wanted: Wanted, layer: Layer | None) -> AsyncIterator[DockerCon
             engine = await with_runtime(wanted.runtime)
             stage("find image")
             found = await find_image(engine, wanted.image, wanted.packages)
+            name = wanted.plain_image  # which may take minutes to pull, so it holds up no start
+            plain = await find_plain_image(engine, name) if name else None
             async with turn(_starts):
                 for volume in stranded.pop(engine.address, []):
                     with suppress(OrchestratorError):  # then it is left to `gc`
@@ -42,6 +44,8 @@ async def launch(wanted: Wanted, layer: Layer | None) -> AsyncIterator[DockerCon
                 is_gvisor = await _is_gvisor(engine, wanted, found)
                 container = DockerContainer(engine, wanted, found, is_gvisor)
                 _warn_if_lowered(wanted.limits, container.limits)
+                if plain:
+                    container = await plain_images.with_kit(container, plain)
                 container = await _start(stack, container, layer)
         except SandboxError:
             described.clear()  # it may have been replaced or set up anew
@@ -56,9 +60,7 @@ async def launch(wanted: Wanted, layer: Layer | None) -> AsyncIterator[DockerCon
 async def _start(
     stack: AsyncExitStack, container: DockerContainer, layer: Layer | None
 ) -> DockerContainer:
-    if name := container.wanted.plain_image:
-        container = await plain_images.with_kit(container, name)
-    elif layer:
+    if layer:
         try:
             return await stack.enter_async_context(layers.on_layer(container, layer))
         except (Denied, EngineRefused) as refusal:

@@ -9,7 +9,6 @@ from orchestrator.backends import ownership
 from orchestrator.backends.docker import api, shared
 from orchestrator.backends.docker.container import DockerContainer
 from orchestrator.backends.docker.engine import Engine
-from orchestrator.backends.docker.find_image import find_plain_image
 from orchestrator.config.base import MIB
 from orchestrator.errors import ConfigError
 from orchestrator.guard.isolation import docker_volumes
@@ -21,10 +20,9 @@ from orchestrator.tasks import shielded
 from orchestrator.wire import programs
 
 
-async def with_kit(lender: DockerContainer, name: str) -> DockerContainer:
-    """Like `lender`, but of the image `name`, and with the lender's Python at KIT."""
-    engine, user = lender.engine, lender.wanted.user
-    found = await find_plain_image(engine, name)
+async def with_kit(lender: DockerContainer, found: Json) -> DockerContainer:
+    """Like `lender`, but of the image `found`, and with the lender's Python at KIT."""
+    engine, user, name = lender.engine, lender.wanted.user, lender.wanted.plain_image
     own = found["Config"].get("User") or ""
     by_name = not (user or own or "0").partition(":")[0].isdecimal()
     try:

@@ -26,7 +26,7 @@ class Leftovers(NamedTuple):
     kept: frozenset[str] = frozenset()
     """Each stands for all that is below it."""
     in_the_way: tuple[str, ...] = ()
-    """The project has something else there."""
+    """The project has something else there, or they would hide the agent's new files."""
 
 
 def read_names(listing: bytes) -> Names:
@@ -40,18 +40,28 @@ def read_names(listing: bytes) -> Names:
 
 
 def divide(names: Names, files: Container[str], folders: Container[str]) -> Leftovers:
-    """`files` and `folders` are the project's. An empty folder is left to the agent."""
+    """`files` and `folders` are the project's. A folder with no file is left to the agent."""
     kept, in_the_way, shared = set(), [], [""]
     for folder in shared:
         for name in dict.fromkeys(names.get(folder, ())):
             path, is_folder = join(folder, name.rstrip("/")), name.endswith("/")
-            if path in files or (path in folders and not is_folder):
+            if path in files or (path in folders and not is_folder) or name == ".gitignore":
                 in_the_way.append(path)
             elif path in folders:
                 shared.append(path)
-            elif path in names or not is_folder:
+            elif not is_folder or _holds_a_file(names, path):
                 kept.add(path)
     return Leftovers(frozenset(kept), tuple(in_the_way))
+
+
+def _holds_a_file(names: Names, top: str) -> bool:
+    below = [top]
+    for folder in below:
+        for name in dict.fromkeys(names.get(folder, ())):
+            if not name.endswith("/"):
+                return True
+            below.append(join(folder, name[:-1]))
+    return False
 
 
 def agents_own(

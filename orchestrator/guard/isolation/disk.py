@@ -23,7 +23,7 @@ def judge(now: Usage, first: Usage, limit: int) -> Verdict:
         reason = f"The workspace has grown past {allowed}."
     elif at_most > limit and now.counted is None:
         reason = f"The workspace cannot be measured, and the disk has lost more than {allowed}."
-    elif at_most > limit and now.free < _LAST_ROOM:
+    elif at_most > limit and now.free < max(_LAST_ROOM, first.free // 10):
         reason = f"The engine's disk is nearly full, and has lost more than {allowed}."
     else:
         return ALLOW

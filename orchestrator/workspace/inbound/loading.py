@@ -19,6 +19,7 @@ from orchestrator.store import disk, shelves
 from orchestrator.store.baseline import Baseline, by_pack
 from orchestrator.store.packer import LARGE, Packer
 from orchestrator.store.saves import Save
+from orchestrator.tasks import in_thread
 from orchestrator.text import some
 from orchestrator.wire.guest import Guest
 from orchestrator.workspace.dialogue import Dialogue, talk_to
@@ -74,10 +75,7 @@ class Workspace:
     ) -> Self:
         """Copy the source into the guest's working folder, where set-up has left `already`."""
         baseline, earlier, files = source.baseline, source.earlier, source.files
-        left = Leftovers()
-        if already:
-            folders = folders_above(files).union(baseline.folders)
-            left = divide(already, baseline.files.keys() | files.keys(), folders)
+        left = await in_thread(_leftovers, source, already) if already else Leftovers()
         if baseline.commit is None and not (earlier and earlier.changes):
             return cls(guest, source, config, partial(Picture.at_start, {}, {}, {}), left.kept)
 
@@ -97,6 +95,12 @@ class Workspace:
         save = Save(run_folder, self._folder, self._name, self._baseline.head, inner, self.resumes)
         claim, self._claim = self._claim, None
         return self._keeper(save, claim, self.leftovers)
+
+
+def _leftovers(source: Source, names: Names) -> Leftovers:
+    baseline, files = source.baseline, source.files
+    folders = folders_above(files).union(baseline.folders)
+    return divide(names, baseline.files.keys() | files.keys(), folders)
 
 
 async def put(guest: Guest, content: shelves.Content, files: Mapping[str, Entry | None]) -> None:
