@@ -7,6 +7,7 @@ import sys
 
 import pytest
 from hypothesis import HealthCheck, settings
+from hypothesis.internal.conjecture import providers
 
 for name in [name for name in os.environ if name.startswith(("ANTHROPIC_", "CLAUDE"))]:
     del os.environ[name]
@@ -18,6 +19,9 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+# Hypothesis also draws the literals of whatever has been imported, so a test's examples would
+# depend on the tests that ran before it.
+providers._get_local_constants = lambda: providers._local_constants
 
 
 @pytest.fixture(autouse=True)

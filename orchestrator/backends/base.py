@@ -76,6 +76,9 @@ class Isolation:
 class Container(Protocol):
     """A running container whose hardening has been checked."""
 
+    first_free: int
+    """The room on the disk of a workspace that is on one, before any command ran."""
+
     @property
     def pipe(self) -> ByteStream:
         """The first process's stdin and stdout."""
@@ -94,7 +97,7 @@ class Container(Protocol):
     def has_layer(self) -> bool:
         """Whether it starts from the layer that it was launched with. If not, copy that in."""
 
-    async def overflow(self) -> LimitError:
+    async def overflow(self) -> OrchestratorError:
         """Returns once a workspace on disk is past its limit, unless the back end sees to that."""
 
     async def diagnose(self) -> OrchestratorError | None:

@@ -91,12 +91,14 @@ def _configured(
                 f"The {config.backend} back end cannot build the dev container's image. "
                 f"With Docker, {devcontainer.OWN_IMAGE}."
             )
+        whose = repr([str(folder.resolve()), arguments.get("tenant")])
         if isinstance(taken.base, str):
-            return config.changed(image=_image(taken.base, f"the image {taken.base}", allowed))
+            what = f"the image {taken.base}"
+            return config.changed(image=_image(taken.base, whose, what, allowed))
         with devcontainer_context.recipe(root, folder, taken.base, config) as recipe:
             what = one_line(taken.base.dockerfile, 200)
             what += f" (from {some(recipe.images)})" if recipe.images else ""
-            return config.changed(image=_image(recipe, what, allowed))
+            return config.changed(image=_image(recipe, whose, what, allowed))
 
 
 def _name_left_out(reasons: Mapping[str, str]) -> None:
@@ -107,12 +109,12 @@ def _name_left_out(reasons: Mapping[str, str]) -> None:
         output.note(f"Left out {', '.join(names)}: {one_line(reason, 200)}.", "yellow")
 
 
-def _image(base: str | Recipe, what: str, allowed: bool) -> str:
+def _image(base: str | Recipe, whose: str, what: str, allowed: bool) -> str:
     from orchestrator.backends.docker import dockerfile
     from orchestrator.backends.docker.engine import connect
 
     engine = connect()
-    if name := dockerfile.made(engine, base):
+    if name := dockerfile.made(engine, base, whose):
         return name
     warning = f"The dev container needs a build of {what}. {_RISK}."
     mend = "Add --allow-build if you trust it, or use an image of your own with --image."
@@ -121,4 +123,4 @@ def _image(base: str | Recipe, what: str, allowed: bool) -> str:
     output.note(warning, "yellow")
     if not (allowed or click.confirm("Build it?", err=True)):
         raise ConfigError(f"The dev container's image was not built. {mend}")
-    return dockerfile.make(engine, base)
+    return dockerfile.make(engine, base, whose)

@@ -98,6 +98,7 @@ def with_variables(command: Command) -> Command:
         every = config.environment.variables | dict(map(_variable, variables))
         if variables:
             config = config.changed(environment={"variables": every})
+        every |= config.environment.run_variables
         if suspects := [name for name, value in every.items() if looks_secret(name, value)]:
             output.note(
                 f"{', '.join(suspects)} looks like a secret. The agent can read it, and the run's "
@@ -179,7 +180,8 @@ def _inherit(
     except OrchestratorError:
         return config  # the run says so, in the form that was asked for
     if inherited := inheritance.of(record):
-        output.note(f"Going on with the settings of run {record.id}: {', '.join(inherited)}.")
+        keys = ", ".join(inheritance.keys_of(inherited))
+        output.note(f"Going on with the settings of run {record.id}: {keys}.")
     return sources.load(type(config), file, flags, inherited)
 
 

@@ -118,6 +118,8 @@ class Environment(Section):
     """Debian packages to add to the image. That is done once."""
     variables: Variables = Field(default_factory=dict)
     """For set-up, the agent, commands and checks. `$NAME` is the sandbox's own value of NAME."""
+    run_variables: Variables = Field(default_factory=dict)
+    """As `variables`, which win, but not for set-up. So a change here installs nothing."""
     setup: tuple[SetupStep, ...] = ()
     """Steps that run once, in order."""
     services: tuple[Service, ...] = ()

@@ -13,6 +13,7 @@ _EXAMPLES = {
     "runtime": '"runsc"',
     "image": '"registry.example.com/agent:1"',
     "environment.variables": '{ DATABASE_URL = "postgresql://localhost/test" }',
+    "environment.run_variables": '{ LOG_LEVEL = "debug" }',
     "environment.setup": '[{ run = "npm ci", inputs = ["*.json"], allow = ["example.com"] }]',
     "environment.services": '[{ name = "cache", image = "redis:7", port = 6379 }]',
     "task.setup": '"make generate"',

@@ -15,7 +15,7 @@ from orchestrator.config.base import MIB
 from orchestrator.config.environment import Service
 from orchestrator.errors import LimitError, OrchestratorError, SandboxError
 from orchestrator.guard.variables import kept_of_image
-from orchestrator.layout import HOME
+from orchestrator.layout import HOME, WORKSPACE
 from orchestrator.store.setups import Result
 from orchestrator.tasks import background, stage
 from orchestrator.text import one_line
@@ -80,11 +80,21 @@ async def booted(
             guest = await s.enter_async_context(booting)
         except PipeEnded as error:
             raise await container.diagnose() or error from None
+        if placement.on_disk:
+            container.first_free = await _free_room(guest)
         images = container.image_settings.variables
         guest.export(images if service and service.image else kept_of_image(images))
         # Tools that pip installs land in the home folder.
         guest.export({"PATH": f"{HOME}/.local/bin:{images.get('PATH', _USUAL_PATH)}"})
         yield container, guest
+
+
+async def _free_room(guest: Guest) -> int:
+    """Asked before anything but the image's own `stat` has run, so the answer is believed."""
+    stat = await guest.spawn_script("stat -f -c '%a %S' \"$1\"", WORKSPACE)
+    if found := re.fullmatch(rb"(\d+) (\d+)\n", (await stat.communicate(limit=4096)).stdout):
+        return int(found[1]) * int(found[2])
+    raise SandboxError("The image's `stat` cannot measure the disk, so limits.disk cannot be kept.")
 
 
 def export(guest: Guest, variables: Mapping[str, str]) -> None:

@@ -14,6 +14,7 @@ from orchestrator.config.hosts import HostPattern, patterns_for
 from orchestrator.config.network import Network, NetworkRule
 from orchestrator.guard.files.patterns import Globs
 from orchestrator.guard.files.tree import Entry, Tree, ancestors
+from orchestrator.guard.network.destinations import PROVIDER_HOST
 
 _VERSION = 1
 
@@ -60,7 +61,8 @@ def _binding(allowed: HostPattern, runs: Network) -> Iterator[NetworkRule]:
     for pattern, rule in ruled:
         if allowed.host in patterns_for(pattern.host) or pattern.host == narrowest:
             host = allowed.host if pattern.host == narrowest else pattern.host
-            for port in sorted({*pattern.ports} & {*allowed.ports}):
+            ports = {*pattern.ports} & {*allowed.ports}
+            for port in sorted(ports) if host != PROVIDER_HOST else ():  # a rule would open it
                 yield rule.model_copy(update={"host": f"{host}:{port}", "credential": None})
 
 

@@ -5,11 +5,13 @@ import logging
 import os
 import re
 import shlex
+from collections.abc import Iterable
 from pathlib import Path
 
 import json5
 
 from orchestrator.config import SandboxConfig
+from orchestrator.config.hosts import HostPattern, patterns_for
 from orchestrator.config.network import Network
 from orchestrator.errors import ConfigError
 from orchestrator.guard import strict_json
@@ -103,23 +105,28 @@ def read(root: Root, path: str, *, has_image: bool = False) -> DevContainer:
 
 def overridden(taken: DevContainer, config: SandboxConfig) -> list[str]:
     """What `applied` passes over, because the user has set it."""
-    names = [name for name in taken.variables if name in config.environment.variables]
+    names = [name for name in taken.variables if name in _users_variables(config)]
     names += [f"port {port}" for port in taken.ports if port in _users_ports(config)]
     return names + ["postStartCommand"] * bool(taken.start and config.task.setup is not None)
 
 
 def applied(taken: DevContainer, config: SandboxConfig) -> SandboxConfig:
-    """The user's settings win, and their steps come first, where the file's cannot expire them."""
-    variables = taken.variables | config.environment.variables
-    steps = [_step(taken.create, config.network)] if taken.create else []
+    """The user's settings win, and their steps come first, out of the file's reach."""
+    variables = {k: v for k, v in taken.variables.items() if k not in _users_variables(config)}
+    steps = [_step(taken.create, variables, config.network)] if taken.create else []
     if variables or steps:
         setup = [*config.environment.setup, *steps]
-        config = config.changed(environment={"variables": variables, "setup": setup})
+        variables |= config.environment.run_variables
+        config = config.changed(environment={"run_variables": variables, "setup": setup})
     if taken.start and config.task.setup is None:
         config = config.changed(task={"setup": _in_turn(taken.start)})
     if ports := [f"0:{port}" for port in taken.ports if port not in _users_ports(config)]:
         config = config.changed(network={"publish": [*config.network.publish, *ports]})
     return config
+
+
+def _users_variables(config: SandboxConfig) -> set[str]:
+    return {*config.environment.variables, *config.environment.run_variables}
 
 
 def _users_ports(config: SandboxConfig) -> set[int]:
@@ -131,24 +138,40 @@ def _users_ports(config: SandboxConfig) -> set[int]:
     }
 
 
-def _step(commands: list[str], network: Network) -> dict[str, object]:
+def _step(commands: list[str], variables: dict[str, str], network: Network) -> dict[str, object]:
     """One for all the commands, since each step gets a container and a time limit of its own."""
-    found = indexes.find("pip", "npm")
+    found = indexes.find("pip", "npm", wary=True)
     for warning in found.warnings:
         log.warning("%s", warning)
-    # Nobody has read this step, so it may download but not upload.
-    rules = found.rules + [indexes.read_only(host) for host in found.allow]
-    if rules:
-        log.info("Create commands may download from %s.", some({rule["host"] for rule in rules}))
     users = network if network.mode == "proxy" else Network()
+    rules = _index_rules(found, users)
     return {
         # Set-up has no repository, and installers of git hooks fail without one.
         "run": " && ".join(["git init -q", *found.commands, _in_turn(commands)]),
         "inputs": ["**"],
         "allow": users.allow,
         "rules": [*users.rules, *rules],
-        "variables": found.variables | {"npm_config_audit": "false"},
+        "variables": variables | found.variables | {"npm_config_audit": "false"},
     }
+
+
+def _index_rules(found: indexes.Access, users: Network) -> list[dict[str, object]]:
+    """Nobody has read the step, so it may only download, unless the user has said otherwise."""
+
+    def covering(patterns: Iterable[str], host: str) -> list[HostPattern]:
+        return [p for p in map(HostPattern.parse, patterns) if p.host in patterns_for(host)]
+
+    rules = [
+        rule
+        for rule in [*found.rules, *map(indexes.read_only, found.allow)]
+        if not covering((own.host for own in users.rules), HostPattern.parse(rule["host"]).host)
+    ]
+    hosts = dict.fromkeys(HostPattern.parse(rule["host"]).host for rule in rules)
+    if hosts:
+        log.info("Create commands may download from %s.", some(hosts))
+    # A host with rules is judged by them alone, so what the user allows there needs one too.
+    allowed = (HostPattern(host, p.port) for host in hosts for p in covering(users.allow, host))
+    return [*rules, *({"host": str(pattern)} for pattern in allowed)]
 
 
 def _in_turn(commands: list[str]) -> str:

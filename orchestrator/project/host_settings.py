@@ -144,7 +144,7 @@ def _cargo() -> list[Index]:
     variable = f"CARGO_REGISTRIES_{name.upper().replace('-', '_')}_TOKEN"
     saved = tomllib.loads(_text(home / "credentials.toml")).get("registries", {}).get(name, mirror)
     token = os.environ.get(variable) or saved.get("token")
-    login = Login("{}", token, path=_own_part(url)) if token else _login(url)
+    login = Login("{}", token, path=own_part(url)) if token else _login(url)
     return [Index(_bare(url), login, downloads=downloads.get(urlsplit(url).hostname or ""))]
 
 
@@ -164,13 +164,14 @@ def _login(url: str) -> Login | None:
     if not password:
         with suppress(OSError, netrc.NetrcParseError):
             file = os.path.expanduser(os.environ.get("NETRC") or "~/.netrc")
-            saved = netrc.netrc(os.path.join("/", file)).authenticators(parts.hostname or "")
+            # Its `default` entry is not taken: that password would go to a public index too.
+            saved = netrc.netrc(os.path.join("/", file)).hosts.get(parts.hostname or "")
             if saved and user in ("", saved[0]):
                 user, _, password = saved
-    return _basic(user, password, _own_part(url)) if user or password else None
+    return _basic(user, password, own_part(url)) if user or password else None
 
 
-def _own_part(url: str) -> str:
+def own_part(url: str) -> str:
     """The rest of an index's host may be a git server, where the same token opens far more."""
     return re.sub(r"/(\+?simple|index)$", "", urlsplit(url).path.rstrip("/")) + "/"
 

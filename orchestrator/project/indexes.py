@@ -4,13 +4,13 @@ import re
 import shlex
 import shutil
 import sys
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
 from orchestrator.config.hosts import HostPattern, address_of
 from orchestrator.errors import ConfigError
-from orchestrator.project.host_settings import READERS, Index
+from orchestrator.project.host_settings import READERS, Index, own_part
 
 _SETTING = {
     "pip": "PIP_INDEX_URL",
@@ -37,12 +37,13 @@ class Access:
     hints: list[str] = field(default_factory=list)
 
 
-def find(*ecosystems: str) -> Access:
-    """For any of "pip", "npm", "go" and "cargo"."""
+def find(*ecosystems: str, wary: bool = False) -> Access:
+    """For any of "pip", "npm", "go" and "cargo". Be `wary` for a step that nobody will read."""
     found = Access()
     hosts: list[str] = []
     for ecosystem in dict.fromkeys(ecosystems):
         indexes = _usable(ecosystem, found.warnings)
+        indexes = [_narrowed(index, found) for index in indexes] if wary else indexes
         hosts += [_host(url) for i in indexes for url in (i.url, i.downloads) if url]
         found.rules += [_rule(ecosystem, index) for index in indexes if index.login]
         _point_at(ecosystem, indexes, found)
@@ -98,6 +99,15 @@ def _usable(ecosystem: str, warnings: list[str]) -> list[Index]:
             f"Found no {ecosystem} index on this host. Set {_SETTING[ecosystem]} and start again."
         )
     return remote
+
+
+def _narrowed(index: Index, found: Access) -> Index:
+    """A token for a whole host goes to the index's own part of it, and an empty one nowhere."""
+    if index.login and index.login.secret:
+        return replace(index, login=replace(index.login, path=own_part(index.url)))
+    if index.login:
+        found.warnings.append(f"The token for {_host(index.url)} is empty, so none is sent.")
+    return replace(index, login=None)
 
 
 def _host(url: str) -> str:

@@ -18,7 +18,9 @@ _LOCKS = {
     "pnpm-workspace.yaml": "pnpm",
 }
 _ON_INSTALL = ("preinstall", "install", "postinstall", "prepublish", "prepare")
-_NEEDLESS = re.compile(r"husky|lefthook|simple-git-hooks|only-allow|core\.hooksPath")
+_NEEDLESS = re.compile(
+    r"husky|lefthook|simple-git-hooks|only-allow|core\.hooksPath|^\s*(true|exit 0|is-ci)?\s*$"
+)
 _GLOBAL = "npm install --global --prefix ~/.local"
 
 
@@ -62,11 +64,14 @@ def _members(files: Manifests, package: object, step: Step) -> list[str]:
         *re.findall(r"[!\w.*@/][\w.*@/-]*", re.sub("#.*", "", listed[1]) if listed else ""),
     ]
     globs = [posixpath.normpath(f"{glob}/package.json") for glob in globs if isinstance(glob, str)]
+    excluded = files.matching(
+        *(g[1:] for g in globs if re.match(r"![\w*@]", g) and g.isprintable())
+    )
     globs = files.present(
         *(g for g in globs if g.isprintable() and not g.startswith(("!", "..", "/")))
     )
     step.inputs += globs
-    return list(dict.fromkeys(["package.json", *files.matching(*globs)]))
+    return list(dict.fromkeys(["package.json", *sorted({*files.matching(*globs)} - {*excluded})]))
 
 
 def _prepare(files: Manifests, path: str, tool: str, made: Recipe) -> None:
@@ -88,7 +93,9 @@ def _prepare(files: Manifests, path: str, tool: str, made: Recipe) -> None:
         edit = "npm pkg delete " + " ".join(f"scripts.{name}" for name in scripts)
         step.commands.append(f"(cd {shlex.quote(f'./{folder}')} && {edit})" if folder else edit)
     needed = [
-        name for name in scripts if name != "prepublish" and not _NEEDLESS.search(scripts[name])
+        name
+        for name, text in scripts.items()
+        if name != "prepublish" and not all(map(_NEEDLESS.search, re.split(r"&&|\|\||;", text)))
     ]
     if not folder:
         made.setup += [f"{tool} run {name}" for name in needed]

@@ -55,6 +55,7 @@ class BootedContainer:
                 proxy = await _prepare_proxy(guest, config)
             except PipeEnded as error:  # a later one has been through `explain`
                 raise await launched.diagnose() or error from None
+            boot.export(guest, config.environment.run_variables)
             boot.export(guest, config.environment.variables)
             guest.export(providers.in_use().environment(GATEWAY_PORT))
             yield cls(placement.applied(config), launched, guest, proxy)

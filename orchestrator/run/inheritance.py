@@ -26,6 +26,7 @@ _FILE = "settings.json"
 _KEYS = [key for key, _ in settings_of(SandboxConfig)]
 # These say where sandboxes, records and the model are.
 _OF_THE_HOST = ("version", "backend", "gateway.", "records.", "kubernetes.")
+_FILES = ("task.mcp_config", "seccomp")
 
 
 def keep(run_folder: Path, config: SandboxConfig, redactor: Redactor) -> None:
@@ -39,8 +40,8 @@ def keep(run_folder: Path, config: SandboxConfig, redactor: Redactor) -> None:
         record = {
             "settings": found,
             "secrets": secrets,
-            "own_hosts": usual.network.allow,
-            "mcp_sha256": _digest(found.get("task.mcp_config")),
+            "own_ways_out": _ways_out(usual),
+            "sha256": {key: _digest(found[key]) for key in _FILES if key in found},
         }
         versioned.write(run_folder / _FILE, record)
 
@@ -55,13 +56,22 @@ def of(run: RunRecord) -> Settings:
     found = dict(record["settings"])
     if secrets := record["secrets"]:
         log.warning("Secrets are never stored, so give these again: %s.", some(secrets))
-    if _digest(found.get("task.mcp_config")) != record["mcp_sha256"]:
-        file = found.pop("task.mcp_config")
-        log.warning("%s has changed. Read it, and name it again with --mcp-config.", some([file]))
-    if hosts := found.get("network.allow"):
-        revoked = {*record["own_hosts"]} - {*sources.usual(SandboxConfig).network.allow}
-        found["network.allow"] = [host for host in hosts if host not in revoked]
+    for key, digest in record["sha256"].items():
+        if _digest(found[key]) != digest:
+            log.warning("%s has changed. Read it, and set %s again.", some([found.pop(key)]), key)
+    still = _ways_out(sources.usual(SandboxConfig))
+    revoked = [way for way in record["own_ways_out"] if way not in still]
+    steps = found.get("environment.setup", [])
+    for ways in [
+        *(found.get(key, []) for key in ("network.allow", "network.rules")),
+        *(step[key] for step in steps for key in ("allow", "rules")),
+    ]:
+        ways[:] = [way for way in ways if way not in revoked]
     return reduce(merge, (nested(key, value) for key, value in found.items()), {})
+
+
+def keys_of(settings: Settings) -> list[str]:
+    return [key for key in _KEYS if _at(settings, key) is not None]
 
 
 def had_environment(run: RunRecord) -> bool:
@@ -73,27 +83,36 @@ def had_environment(run: RunRecord) -> bool:
 def _particular(config: SandboxConfig, usual: SandboxConfig) -> dict[str, Any]:
     """By whole key. A default that nobody chose must not undo the user's own, stricter setting."""
     chosen = config.model_dump(mode="json", exclude_unset=True)
-    theirs = usual.model_dump(mode="json")
-    in_batch = (config.budget.group or "").startswith(BATCH_GROUP)
-    passed_over = _OF_THE_HOST + ("budget.group",) * in_batch
-    found = {key: _at(chosen, key) for key in _KEYS if not key.startswith(passed_over)}
+    ours, theirs = (each.model_dump(mode="json") for each in (config, usual))
     if config.policy.redact.values != usual.policy.redact.values:  # their dumps are all alike
         theirs = merge(theirs, nested("policy.redact.values", None))
-    return {key: value for key, value in found.items() if value not in (None, _at(theirs, key))}
+    in_batch = (config.budget.group or "").startswith(BATCH_GROUP)
+    passed_over = _OF_THE_HOST + ("budget.group",) * in_batch
+    found = {}
+    for key in (key for key in _KEYS if not key.startswith(passed_over)):
+        value, other = _at(ours, key), _at(theirs, key)
+        if isinstance(value, dict) and isinstance(other, dict):  # tables merge entry by entry
+            value, other = {k: v for k, v in value.items() if other.get(k) != v}, {}
+        if _at(chosen, key) is not None and value != other:
+            found[key] = value
+    return found
 
 
 def _take_secrets(found: dict[str, Any], redactor: Redactor) -> list[str]:
     """Remove them, and return their names."""
     names = ["policy.redact.values"] if found.pop("policy.redact.values", None) else []
-    for name, value in dict(variables := found.get("environment.variables", {})).items():
-        if redactor.redact(value) != value:
-            del variables[name]
-            names.append(name)
-    for key, value in dict(found).items():
-        if key.startswith(("environment.", "task.")) and redactor.redact(value) != value:
-            del found[key]
-            names.append(key)
+    for key in [key for key in found if key.startswith(("environment.", "task."))]:
+        table = found[key] if isinstance(found[key], dict) else found
+        for name in [key] if table is found else [*table]:
+            if redactor.redact(table[name]) != table[name]:
+                del table[name]
+                names.append(name)
     return names
+
+
+def _ways_out(config: SandboxConfig) -> list[Any]:
+    network = config.network.model_dump(mode="json")
+    return [*network["allow"], *network["rules"]] if network["mode"] == "proxy" else []
 
 
 def _at(settings: Settings, key: str) -> Any:
@@ -101,8 +120,8 @@ def _at(settings: Settings, key: str) -> Any:
     return reduce(lambda table, section: table.get(section, {}), sections, settings).get(name)
 
 
-def _digest(file: str | None) -> str | None:
+def _digest(file: str) -> str | None:
     with suppress(OSError):
-        if file and Path(file).is_file():
+        if Path(file).is_file():
             return hashlib.sha256(Path(file).read_bytes()).hexdigest()
     return None

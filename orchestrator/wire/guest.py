@@ -112,11 +112,13 @@ class Guest:
     async def spawn(
         self, argv: Sequence[str], *, env: Mapping[str, str] | None = None, cwd: str | None = None
     ) -> Process:
+        return self._spawn(argv, {**self.environment, **(env or {})}, cwd)
+
+    def _spawn(self, argv: Sequence[str], variables: Mapping[str, str], cwd: str | None) -> Process:
         self._require_pipe()
         number = self._next_stream
         self._next_stream = frames.stderr_of(number) + 2
         self._processes[number] = Process(self._pipe, number)
-        variables = {**self.environment, **(env or {})}
         request = ([*map(str, argv)], {k: str(v) for k, v in variables.items()}, cwd or self.cwd)
         self._pipe.post(
             frames.encode(frames.SPAWN, number, marshal.dumps(request, _MARSHAL_VERSION))
@@ -128,8 +130,8 @@ class Guest:
         return await self.spawn([self.python, *programs.arguments(name), *arguments])
 
     async def spawn_script(self, script: str, *arguments: str) -> Process:
-        """Run a shell script of the host's own."""
-        return await self.spawn(["/bin/sh", "-c", script, "sh", *arguments], env=OWN_TOOLS)
+        """Run a shell script of the host's own, with none of the user's variables."""
+        return self._spawn(["/bin/sh", "-c", script, "sh", *arguments], OWN_TOOLS, None)
 
     @asynccontextmanager
     async def connect(

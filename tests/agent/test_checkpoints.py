@@ -193,14 +193,14 @@ async def test_a_resume_that_never_reached_its_agent_passes_the_conversation_on(
     model = script(bash("echo 1 > made"), "One", "Two")
     assert cli("run", "First").returncode == 0
     assert cli("resume", "last", "Second", "--setup", "false").returncode != 0
-    assert cli("resume", "last", "Third").stdout == "Two\n"
+    assert cli("resume", "last", "Third", "--setup", "").stdout == "Two\n"
     assert "First" in model.requests[-1].prompt
 
 
 async def test_a_run_lost_before_its_conversation_hands_on_its_prompt(script, cli):
     model = script("Done")
     assert cli("run", "The long task", "--setup", "false").returncode != 0
-    assert "prompt is given again" in cli("resume", "last", "Go on").stderr
+    assert "prompt is given again" in cli("resume", "last", "Go on", "--setup", "").stderr
     assert "The long task" in told(model)
 
 

@@ -28,7 +28,7 @@ def resumed(run):
 
 
 def test_a_programs_defaults_do_not_undo_the_users_own_settings():
-    own_file('runtime = "runsc"\nbudget.run_usd = 1\npolicy.deny = ["WebFetch"]')
+    own_file('runtime = "runsc"\nbudget.run_usd = 1\npolicy.default = "deny"')
     run = ran_with(SandboxConfig(runtime=None).changed(limits={"memory": "900m"}))
     assert resumed(run) == SandboxConfig.load(limits={"memory": "900m"})
 
@@ -42,10 +42,24 @@ def test_what_the_user_has_since_taken_out_of_their_own_file_stays_out():
     assert resumed(run) == SandboxConfig(network={"mode": "proxy", "allow": hosts[1:]})
 
 
+RULE = '[[network.rules]]\nhost = "git.example.com"\ncredential.env = "GIT_TOKEN"\n'
+
+
+def test_nothing_of_the_users_own_file_is_frozen():
+    own_file(f'environment.variables = {{ A = "old", B = "old" }}\nnetwork.mode = "proxy"\n{RULE}')
+    own = SandboxConfig.load()
+    step = {"run": "create", "rules": own.network.rules}
+    run = ran_with(SandboxConfig.load(environment={"variables": {"C": "flag"}, "setup": [step]}))
+    assert resumed(run).environment.setup[0].rules == own.network.rules
+    own_file('environment.variables.A = "new"')
+    wanted = {"variables": {"A": "new", "C": "flag"}, "setup": [{"run": "create"}]}
+    assert resumed(run) == SandboxConfig(environment=wanted)
+
+
 def test_no_secret_is_stored(caplog):
     secret = "made-up-secret-1"
     config = SandboxConfig(
-        policy={"redact": {"values": [secret]}, "deny": ["WebFetch"]},
+        policy={"redact": {"values": [secret]}, "default": "deny"},
         environment={"variables": {"DSN": f"db:{secret}", "PLAIN": "1"}},
         task={"check": f"check {secret}", "model": "claude-haiku-4-5"},
     )
@@ -54,9 +68,9 @@ def test_no_secret_is_stored(caplog):
     assert inheritance.of(run) == {
         "environment": {"variables": {"PLAIN": "1"}},
         "task": {"model": "claude-haiku-4-5"},
-        "policy": {"deny": ["WebFetch"]},
+        "policy": {"default": "deny"},
     }
-    assert "policy.redact.values, DSN, task.check" in caplog.text
+    assert "DSN, policy.redact.values, task.check" in caplog.text
 
 
 def test_a_file_of_servers_that_has_changed_is_left_out(tmp_path, caplog):

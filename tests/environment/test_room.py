@@ -57,3 +57,11 @@ async def test_a_folder_that_cannot_be_counted_hides_nothing():
     with pytest.raises(LimitError, match="cannot be measured, and the disk has lost more"):
         async with Sandbox(config) as box:
             await box.exec(["python3", "-c", fill])
+
+
+async def test_nor_does_one_that_is_filled_before_the_first_count():
+    config = SandboxConfig(workspace={"storage": "disk", "exclude": "junk"}, limits={"disk": "64m"})
+    fill = "mkdir junk; for n in $(seq 10); do fallocate -l 60M junk/$n; done; chmod 0 junk"
+    with pytest.raises(LimitError, match="cannot be measured, and the disk has lost more"):
+        async with Sandbox(config) as box:
+            await box.exec(["sh", "-c", f"{fill}; sleep 60"])

@@ -244,14 +244,14 @@ async def test_a_pool_gives_each_tenant_its_own(tmp_path, ahead):
     assert ("(set-up for a pool)" in command("runs").stdout) == ahead
 
 
-async def test_a_batch_has_the_projects_set_up_and_check(script):
+async def test_a_batch_has_the_projects_set_up_and_check(script, cli):
     script("Done", "Again")
     config = with_steps(STAMP, task={"check": "cat ~/stamp"})
     tasks = [{"id": n, "prompt": "Go"} for n in "ab"] + [{"id": "c", "prompt": "Go", "check": "!"}]
     one, other, own = await run_batch(tasks, config)
     assert (one.status, len(one.output), own.status) == ("done", 37, "check_failed")
     assert one.output == other.output
-    resumed = await asyncio.to_thread(command, "resume", own.run_id, "Go on", "--json")
+    resumed = await asyncio.to_thread(cli, "resume", own.run_id, "Go on", "--json")
     assert json.loads(resumed.stdout)["status"] == "check_failed"
 
 
@@ -276,6 +276,15 @@ async def test_runs_that_wait_for_a_step_share_its_failure(index):
     with pytest.raises(OrchestratorError, match="exited with code 1"):
         await once(config)
     assert index.requests == ["/try", "/try"]
+
+
+async def test_run_variables_are_not_for_set_up_nor_any_for_our_own_scripts():
+    given = {"variables": {"A": "all", "TAR_OPTIONS": "--no-such"}, "run_variables": {"B": "1"}}
+    config = with_steps(f'echo "[$A][$B]" > ~/seen; {STAMP}', environment=given)
+    first = (await once(config, "cat ~/seen ~/stamp; echo $B")).split()
+    other = config.changed(environment={"run_variables": {"A": "loses", "B": "2"}})
+    second = (await once(other, "cat ~/seen ~/stamp; echo $A$B")).split()
+    assert (first, second) == (["[all][]", first[1], "1"], [*first[:2], "all2"])
 
 
 async def test_names_in_a_variable():

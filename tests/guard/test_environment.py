@@ -65,6 +65,7 @@ TOKEN = {"credential": {"env": "INDEX_TOKEN"}}
         ("a.example.com:443", ["*", "*.example.com", "b.example.com"], "1 a.example.com:443"),
         ("*.example.com", ["a.example.com:443", "*:80"], "0 a.example.com:443, 1 *.example.com:80"),
         ("*:443", ["a.example.com"], "0 a.example.com:443"),
+        ("api.anthropic.com", ["*"], ""),
         ("a.example.com", ["a.example.com:8443", "example.com"], ""),
     ],
 )
@@ -120,7 +121,7 @@ def test_only_what_is_still_as_set_up_left_it_stays_out_of_a_patch():
 
 
 def test_a_large_disk_keeps_a_tenth_of_its_room():
-    first = Usage(0, 500 * GIB)
+    first = 500 * GIB
     assert judge(Usage(0, 50 * GIB), first, GIB).allowed
     assert not judge(Usage(0, 49 * GIB), first, GIB).allowed
 
@@ -156,5 +157,5 @@ def test_an_images_variables_are_kept_less_its_secrets():
     ],
 )
 def test_a_workspace_on_disk(counted, free, words):
-    verdict = judge(Usage(counted, free), Usage(10 * MIB, 9 * GIB), 100 * MIB)
+    verdict = judge(Usage(counted, free), 9 * GIB + 10 * MIB, 100 * MIB)
     assert verdict.allowed if words is None else words in verdict.reason

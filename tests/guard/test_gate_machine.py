@@ -278,7 +278,7 @@ class Play(RuleBasedStateMachine):
 
 def play(**more):
     """A hole must be found with no more effort than the gate itself is tried with."""
-    effort = settings(max_examples=100, stateful_step_count=25, **more)
+    effort = settings(max_examples=300, stateful_step_count=25, **more)
     run_state_machine_as_test(Play, settings=effort)
 
 

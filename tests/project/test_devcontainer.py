@@ -31,7 +31,7 @@ AS_PEOPLE_WRITE = """// For format details, see the specification.
 @pytest.fixture(autouse=True)
 def index(monkeypatch):
     access = indexes.Access(["index.example.com"], variables={"PIP_INDEX_URL": "ours"})
-    monkeypatch.setattr(indexes, "find", lambda *_: access)
+    monkeypatch.setattr(indexes, "find", lambda *_, wary: access)
     return access
 
 
@@ -72,14 +72,14 @@ def shell(command, **variables):
 def test_it_is_read_only_when_asked_for(use):
     asked = {"containerEnv": {"A": "1"}}
     assert use(asked, "--") == (SandboxConfig(), "")
-    assert use(asked)[0].environment.variables == {"A": "1"}
+    assert use(asked)[0].environment.run_variables == {"A": "1"}
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n"])
 def test_comments_trailing_commas_and_windows_files(use, encoding, newline):
     config, _ = use(AS_PEOPLE_WRITE.replace("\n", newline).encode(encoding))
-    assert config.environment.variables == {"URL": "http://example.com/*x*/,]", "FACE": "😀é"}
+    assert config.environment.run_variables == {"URL": "http://example.com/*x*/,]", "FACE": "😀é"}
     assert (config.network.publish, config.image) == (("0:3000",), None)
 
 
@@ -110,7 +110,7 @@ def test_a_file_that_cannot_be_used_says_why(use, tmp_path, data, problem):
 
 def test_where_it_is_found(use, tmp_path):
     def chosen(*flags):
-        return use(None, *flags)[0].environment.variables["FROM"]
+        return use(None, *flags)[0].environment.run_variables["FROM"]
 
     def add(path):
         write(tmp_path / path, json.dumps({"containerEnv": {"FROM": path}}).encode())
@@ -144,7 +144,7 @@ def test_no_link_is_followed(use, tmp_path, tmp_path_factory, link):
             use(None, *flags)
     (tmp_path / link).unlink()
     (outside / link).rename(tmp_path / link)
-    assert use()[0].environment.variables == {"A": "1"}
+    assert use()[0].environment.run_variables == {"A": "1"}
 
 
 def test_what_would_weaken_the_sandbox_is_named_and_does_nothing(use, tmp_path):
@@ -180,13 +180,13 @@ def test_variables(use):
         },
         environment={"variables": {"MINE": "mine"}},
     )
-    assert config.environment.variables == {
+    assert config.environment.run_variables == {
         "TOOLS": "/workspace/bin",
         "N": "1",
         "PATH": "${PATH}:/workspace/bin",
         "SOURCE": "/workspace/src",
-        "MINE": "mine",
     }
+    assert config.environment.variables == {"MINE": "mine"}
     assert "Left out MINE: your own" in said
 
 
@@ -201,7 +201,7 @@ def test_nothing_is_filled_in_from_the_host(use, monkeypatch, value):
 def test_a_default_stands_for_the_hosts_value(use, monkeypatch):
     monkeypatch.setenv("TZ", "secret")
     config, said = use({"containerEnv": {"TZ": "${localEnv:TZ:UTC}"}})
-    assert config.environment.variables == {"TZ": "UTC"}
+    assert config.environment.run_variables == {"TZ": "UTC"}
     assert "the host's TZ in containerEnv.TZ" in said
 
 
@@ -210,14 +210,14 @@ def test_a_variable_that_steers_or_does_not_fit_is_named_and_the_rest_are_kept(u
     refused = dict.fromkeys([*steering.split(), "HOME", "https_proxy", "a b"], "x")
     refused |= {"NUL": "\0", "LONG": "x" * 9000, "LIST": [], "HALF": "\ud800"}
     config, said = use({"containerEnv": refused | {"PYTHONPATH": "src"}})
-    assert config.environment.variables == {"PYTHONPATH": "src"}
+    assert config.environment.run_variables == {"PYTHONPATH": "src"}
     assert [name for name in refused if f"containerEnv.{name}" not in said] == []
 
 
 def test_variables_cannot_multiply_each_other(use):
     laughs = {"A": "x" * 8000, "B": "$A" * 200, "C": "${B}" * 200, "D": "$A/bin"}
     config, said = use({"containerEnv": laughs})
-    assert [*config.environment.variables] == ["A", "B", "D"]
+    assert [*config.environment.run_variables] == ["A", "B", "D"]
     assert "Left out C: the variables repeat" in said
 
 
@@ -249,6 +249,19 @@ def test_create_commands_reach_only_what_the_host_names(use, mode, mine):
     assert (step.allow, step.variables["PIP_INDEX_URL"]) == (mine, "ours")
     assert [(r.host, r.methods) for r in step.rules] == [("index.example.com", ("GET", "HEAD"))]
     assert config.network == SandboxConfig(network=network).network
+
+
+@pytest.mark.parametrize(
+    ("users", "rules"),
+    [
+        ({"rules": [{"host": "*.example.com", "methods": "HEAD"}]}, "*.example.com HEAD"),
+        ({"allow": "*.example.com:8443"}, "index.example.com GET HEAD, index.example.com:8443"),
+    ],
+)
+def test_the_users_word_on_an_index_holds_for_create_commands(use, users, rules):
+    config, _ = use({"onCreateCommand": "true"}, network={"mode": "proxy", **users})
+    (step,) = config.environment.setup
+    assert ", ".join(" ".join([r.host, *(r.methods or ())]) for r in step.rules) == rules
 
 
 def test_the_start_command_gives_way_to_the_users(use):

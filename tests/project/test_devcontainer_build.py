@@ -166,7 +166,7 @@ def test_an_image_needs_consent_too_and_a_failed_build_says_why(marked, no_binar
     for step, why in [("RUM", "unknown instruction"), ("RUN echo oh dear; false", "oh dear")]:
         with pytest.raises(ConfigError, match=f"did not build: .*{why}"):
             dockerfile.make(
-                connect(), dockerfile.Recipe((start + step).encode(), {}, "", [], bytes)
+                connect(), dockerfile.Recipe((start + step).encode(), {}, "", [], bytes), "me"
             )
     (theirs,) = images()  # what the failed build got as far as
     write(tmp_path, {".devcontainer.json": json.dumps({"image": theirs["Id"]})})
@@ -174,7 +174,11 @@ def test_an_image_needs_consent_too_and_a_failed_build_says_why(marked, no_binar
     assert "--allow-build" in command(*words, "true").stderr
     assert images() == [theirs]
     assert command(*words, "--allow-build", "true").returncode == 0
-    assert dockerfile.made(connect(), theirs["Id"]) in images()[0]["RepoTags"]
+    assert command(*words, "true").returncode == 0
+    assert "--allow-build" in command(*words, "--tenant", "other", "true").stderr
+    write(tmp_path / "other", {".devcontainer.json": json.dumps({"image": theirs["Id"]})})
+    elsewhere = command("exec", "--workspace", tmp_path / "other", "--devcontainer", "true")
+    assert "--allow-build" in elsewhere.stderr
 
 
 SERVE_ONCE = """

@@ -152,3 +152,21 @@ def test_an_index_whose_secret_cannot_be_set_apart_is_left_out(url, why, monkeyp
     monkeypatch.setenv("npm_config_registry", url)
     found = find("npm")
     assert (found.allow, why in found.warnings[0], "cret" in repr(found)) == ([], True, False)
+
+
+def test_the_default_entry_of_netrc_goes_to_no_index(home, monkeypatch):
+    monkeypatch.setenv("PIP_INDEX_URL", PIP)
+    write(home, {".netrc": "default login ann password s3/cret"})
+    assert find("pip").rules == []
+    write(home, {".netrc": "machine pip.example.com login ann password s3/cret"})
+    assert header(find("pip").rules[0]) == f"Basic {BASIC}"
+
+
+def test_a_step_that_nobody_reads_gets_a_token_for_the_index_alone(home, monkeypatch):
+    write(home, {".npmrc": f"registry={NPM}\n//npm.example.com/:_authToken=${{NPM_TOKEN}}"})
+    unset = find("npm", wary=True)
+    assert (unset.rules, unset.allow) == ([], ["npm.example.com"])
+    assert "is empty" in unset.warnings[0]
+    monkeypatch.setenv("NPM_TOKEN", "made-up")
+    with_token, other = find("npm", wary=True).rules
+    assert (with_token["paths"], "credential" in other) == (["/repo/*"], False)

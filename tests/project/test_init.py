@@ -140,6 +140,13 @@ def test_scripts_that_need_the_source_run_with_the_task():
     assert config.task.setup == "npm run postinstall"
 
 
+def test_a_script_that_does_more_than_install_hooks_is_kept():
+    scripts = {"postinstall": "patch-package && husky install", "prepare": "husky || true"}
+    package = json.dumps({"scripts": scripts, "workspaces": ["libs/*", "!libs/fixture"]})
+    config, _ = init({"package.json": package, "libs/fixture/package.json": "{broken"})
+    assert config.task.setup == "npm run postinstall"
+
+
 def test_projects_in_folders():
     cargo = '[package]\nname = "a"\n[[bench]]\nname = "speed"'
     files = {"api/go.mod": "go 1.22.1", "core/Cargo.toml": cargo, "docs/requirements.txt": ""}

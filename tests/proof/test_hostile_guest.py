@@ -17,7 +17,7 @@ from claude_agent_sdk import ClaudeAgentOptions, HookMatcher, ProcessError
 
 from orchestrator import OrchestratorError, Sandbox, SandboxConfig, query
 from orchestrator.records.runs import RunStore
-from orchestrator.wire import guest, memory
+from orchestrator.wire import memory, programs
 from orchestrator.workspace import dialogue
 from tests.gateway.rig import until
 from tests.proof import turncoat
@@ -71,12 +71,12 @@ def less_patience(monkeypatch):
 
 
 def hand_over(monkeypatch, attack):
-    source, honest = Path(turncoat.__file__).read_text(), guest._source
+    source, honest = Path(turncoat.__file__).read_text(), programs.source
     source += f"\nLARGEST_MESSAGE, LARGEST_REQUEST = {MESSAGE}, {REQUEST}\n"
     turn = f"\nexec({source!r}, other := {{}})\n"
     turn += f"other['take_over'](FirstProcess, {attack!r}, {source!r})"
     monkeypatch.setattr(
-        guest, "_source", lambda name: honest(name) + (turn if name.endswith(".main") else "")
+        programs, "source", lambda name: honest(name) + (turn if name.endswith(".main") else "")
     )
 
 

@@ -1,5 +1,6 @@
 """Nothing that comes from a sandbox can act on the user's terminal, here a real one."""
 
+import base64
 import contextlib
 import os
 import pty
@@ -50,19 +51,22 @@ def test_the_attack_is_seen_when_nothing_stops_it():
 def test_a_run_and_all_that_shows_it_afterwards(script, tmp_path):
     text = shlex.quote(ATTACK)
     files = f"echo {text} > {text}; mkdir -p .git/hooks; echo {text} > .git/hooks/{text}"
+    files = f"echo {base64.b64encode(files.encode()).decode()} | base64 -d | sh"
     script(
         Reply(
             [ATTACK, ToolUse("Write", {"file_path": f"/workspace/a{ATTACK}", "content": ATTACK})]
         ),
+        bash(files),
         ToolUse(f"Unknown{ATTACK}", {"input": ATTACK}),
         ATTACK,
     )
     (tmp_path / "file").write_text("text")
-    check = f"{files}; echo {text}; false"
-    assert_harmless("run", f"Say {ATTACK}", "--workspace", tmp_path, "--check", check)
+    commands = ["--setup", f"echo {text}", "--check", f"echo {text}; false"]
+    assert_harmless("run", f"Say {ATTACK}", "--workspace", tmp_path, *commands)
     afterwards = [
         ["runs"],
         ["show", "last"],
+        ["logs", "last"],
         ["diff", "last", "--include-held"],
         ["audit", "show", "last"],
         ["audit", "show", "last", "--json"],

@@ -19,7 +19,7 @@ from orchestrator.backends.docker import api, diagnosis, disk_watch, image, watc
 from orchestrator.backends.docker.address import Address
 from orchestrator.backends.docker.attach import Attachment
 from orchestrator.backends.docker.engine import Engine, removal
-from orchestrator.errors import LimitError, OrchestratorError, SandboxError, Status
+from orchestrator.errors import OrchestratorError, SandboxError
 from orchestrator.guard.isolation import docker_check, docker_request
 from orchestrator.guard.isolation.docker_request import NOTHING, Given
 from orchestrator.guard.isolation.wanted import Json, Wanted
@@ -48,6 +48,7 @@ def turn(queue: RunVar[anyio.Semaphore]) -> anyio.Semaphore:
 class DockerContainer:
     pipe: Attachment
     isolation: Isolation
+    first_free: int
 
     def __init__(
         self,
@@ -112,17 +113,17 @@ class DockerContainer:
             watch.close()
             yield self
 
-    async def overflow(self) -> LimitError:
+    async def overflow(self) -> OrchestratorError:
         if not self.wanted.workspace_on_disk:
             await anyio.sleep_forever()
         await anyio.sleep(disk_watch.INTERVAL)  # a short run does not pay for a second container
         warden = self.helper(disk_watch.COMMAND, Given(neighbour=self._name))
         try:
             async with warden.running():
-                return await disk_watch.until_past(warden.pipe, self.limits.disk)
+                return await disk_watch.until_past(warden.pipe, self.first_free, self.limits.disk)
         except (OrchestratorError, OSError) as error:
             await anyio.sleep(disk_watch.INTERVAL)  # if the sandbox is lost too, that is the news
-            return LimitError(f"limits.disk can no longer be kept. {error}", Status.SANDBOX_FAILED)
+            return SandboxError(f"limits.disk can no longer be kept. {error}")
 
     async def diagnose(self) -> OrchestratorError | None:
         if self._removed:

@@ -25,8 +25,8 @@ done
 COMMAND = ("/bin/sh", "-c", _SCRIPT)
 
 
-async def until_past(pipe: ByteStream, limit: int) -> LimitError:
-    answers, first = BufferedByteReceiveStream(pipe), None
+async def until_past(pipe: ByteStream, first_free: int, limit: int) -> LimitError:
+    answers = BufferedByteReceiveStream(pipe)
     while True:
         began = time.monotonic()
         try:
@@ -36,7 +36,6 @@ async def until_past(pipe: ByteStream, limit: int) -> LimitError:
             now = disk.Usage(None if used == b"-" else 1024 * int(used), int(blocks) * int(size))
         except (*STREAM_ERRORS, ValueError, anyio.IncompleteRead, anyio.DelimiterNotFound):
             raise SandboxError("The container that measures the workspace has stopped.") from None
-        first = first or now
-        if not (verdict := disk.judge(now, first, limit)).allowed:
+        if not (verdict := disk.judge(now, first_free, limit)).allowed:
             return LimitError(f"{verdict.reason} {verdict.mend}")
         await anyio.sleep(max(INTERVAL, min(4 * (time.monotonic() - began), 10)))

@@ -1,7 +1,8 @@
 """Makes a sandbox image from a project's own Dockerfile or image.
 
 Either way the project's code runs as root outside any sandbox, so the caller gets consent first.
-The result is named by all that went into it, and only `make` gives such a name.
+The result is named by all that went into it and by `whose` consent it was, and only `make` gives
+such a name.
 """
 
 import io
@@ -42,29 +43,29 @@ class Recipe:
     folders: list[str] = field(default_factory=list)
 
 
-def made(engine: Engine, base: str | Recipe) -> str | None:
+def made(engine: Engine, base: str | Recipe, whose: str) -> str | None:
     """The sandbox image for this very content, if there is one. Nothing is pulled or run."""
     with engine.doing("look for the dev container's image"):
-        name = _name(engine, base)
+        name = _name(engine, base, whose)
         return name if base_image.identify(engine, name) else None
 
 
-def make(engine: Engine, base: str | Recipe) -> str:
+def make(engine: Engine, base: str | Recipe, whose: str) -> str:
     """Return the sandbox image's name. Blocks."""
     with engine.doing("build the dev container's image"):
         found = base_image.chosen(engine, base) if isinstance(base, str) else _build(engine, base)
-        name = _name(engine, base)
+        name = _name(engine, base, whose)
     return build.build(engine, found, name)
 
 
-def _name(engine: Engine, base: str | Recipe) -> str:
+def _name(engine: Engine, base: str | Recipe, whose: str) -> str:
     if isinstance(base, str):
         facts: list[object] = [base_image.identify(engine, base)]
     else:
         files = {path: (entry.mode, entry.oid) for path, entry in base.files.items()}
         facts = [base.dockerfile.hex(), base.arguments, base.target, files, base.folders]
         facts += [base_image.identify(engine, name) for name in base.images]
-    return f"{REPOSITORY}:{image.fingerprint(json.dumps(facts, sort_keys=True))}"
+    return f"{REPOSITORY}:{image.fingerprint(json.dumps([whose, facts], sort_keys=True))}"
 
 
 def _build(engine: Engine, recipe: Recipe) -> str:

@@ -19,7 +19,7 @@ from orchestrator.backends.kubernetes.api import LABELS, Api
 from orchestrator.backends.kubernetes.pipe import ExecPipe
 from orchestrator.config.kubernetes import KubernetesSettings
 from orchestrator.config.limits import Limits
-from orchestrator.errors import ConfigError, LimitError, OrchestratorError, SandboxError
+from orchestrator.errors import ConfigError, OrchestratorError, SandboxError
 from orchestrator.guard.isolation import gvisor, pod_check, pod_request
 from orchestrator.guard.isolation.wanted import Json, Wanted
 from orchestrator.guard.verdict import Denied, Verdict
@@ -82,6 +82,7 @@ def manifest(wanted: Wanted, settings: KubernetesSettings) -> Json:
 class Pod:
     pipe: ExecPipe
     isolation: Isolation
+    first_free: int
     image_settings: ImageSettings
     has_layer = False
 
@@ -115,7 +116,7 @@ class Pod:
         finally:
             await self._delete()
 
-    async def overflow(self) -> LimitError:
+    async def overflow(self) -> OrchestratorError:
         """The kubelet evicts such a pod."""
         await anyio.sleep_forever()
         raise AssertionError

@@ -15,15 +15,15 @@ class Usage(NamedTuple):
     """On the whole disk, which others use too."""
 
 
-def judge(now: Usage, first: Usage, limit: int) -> Verdict:
+def judge(now: Usage, first_free: int, limit: int) -> Verdict:
     """What cannot be counted, such as a deleted file that is still open, shows as lost room."""
-    at_most = (first.counted or 0) + first.free - now.free
+    at_most = first_free - now.free
     allowed = f"the {limit // MIB} MiB of limits.disk"
     if (now.counted or 0) > limit:
         reason = f"The workspace has grown past {allowed}."
     elif at_most > limit and now.counted is None:
         reason = f"The workspace cannot be measured, and the disk has lost more than {allowed}."
-    elif at_most > limit and now.free < max(_LAST_ROOM, first.free // 10):
+    elif at_most > limit and now.free < max(_LAST_ROOM, first_free // 10):
         reason = f"The engine's disk is nearly full, and has lost more than {allowed}."
     else:
         return ALLOW
