@@ -168,7 +168,7 @@ def _index_rules(found: indexes.Access, users: Network) -> list[dict[str, object
     ]
     hosts = dict.fromkeys(HostPattern.parse(rule["host"]).host for rule in rules)
     if hosts:
-        log.info("Create commands may download from %s.", some(hosts))
+        log.info("Create commands may download from %s.", some(list(hosts)))
     # A host with rules is judged by them alone, so what the user allows there needs one too.
     allowed = (HostPattern(host, p.port) for host in hosts for p in covering(users.allow, host))
     return [*rules, *({"host": str(pattern)} for pattern in allowed)]
