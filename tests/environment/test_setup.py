@@ -20,6 +20,7 @@ from orchestrator import (
     run_batch,
 )
 from orchestrator.backends.docker import engine
+from orchestrator.backends.docker.container import DockerContainer
 from orchestrator.environment import boot
 from orchestrator.guard.isolation import docker_volumes
 from tests.cli.in_process import command
@@ -198,6 +199,25 @@ async def test_a_layer_keeps_its_limits_and_leaves_nothing(layers, monkeypatch, 
     assert await once(config, fill) == "1\n1\n"
     left = await on_engine() - before
     assert {each.removeprefix("volume ") for each in left} <= {*layers()}
+
+
+async def test_the_container_that_holds_a_layer_has_no_network(layers, monkeypatch, runtime):
+    monkeypatch.setattr(boot, "SHARED_FROM", 0)
+    helpers, helper = [], DockerContainer.helper
+
+    def noted(*arguments):
+        helpers.append(helper(*arguments))
+        return helpers[-1]
+
+    monkeypatch.setattr(DockerContainer, "helper", noted)
+    look = ["/bin/sh", "-c", "/bin/readlink /proc/self/ns/net; /usr/bin/cut -sd: -f1 /proc/net/dev"]
+    async with Sandbox(with_steps(STAMP, runtime=runtime)):
+        with engine.connect().api as api:
+            seen = api.exec_start(api.exec_create(helpers[-1].isolation.container, look))
+    namespace, *interfaces = seen.decode().split()
+    assert namespace != os.readlink("/proc/self/ns/net")
+    assert namespace.startswith("net:")
+    assert set(interfaces) <= {"lo"}
 
 
 async def test_gc_bounds_the_store_but_spares_what_is_in_use(layers, state_folder, monkeypatch):

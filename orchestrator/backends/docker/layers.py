@@ -8,6 +8,8 @@ import io
 import tarfile
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from itertools import product
+from posixpath import relpath
 
 from orchestrator.backends import ownership
 from orchestrator.backends.base import Layer
@@ -20,6 +22,8 @@ from orchestrator.layout import HOME, UID, WORKSPACE
 from orchestrator.tasks import stage
 
 _MODES = {WORKSPACE: 0o755, HOME: 0o700}
+# One is inside the other, so that one slow call to the engine makes the folders in both.
+_WRITES = {WORKSPACE: "/.writes", HOME: "/.writes/home"}
 _UNPACK = 'head -c "$0" | tar -x -C /'
 _IDLE = ("/bin/sh", "-c", "read -r _")
 
@@ -34,26 +38,26 @@ async def on_layer(plain: DockerContainer, layer: Layer) -> AsyncIterator[Docker
     marks, mounts = ownership.labels(wanted.lifetime), []
     for folder, lower in zip(_MODES, lowers, strict=True):
         size = wanted.memory_folders.get(folder)
-        mounts += [docker_volumes.for_writes(f"/.writes{folder}", size, marks)]
+        mounts += [docker_volumes.for_writes(_WRITES[folder], size, marks)]
         mounts += [docker_volumes.shared(lower["Name"], f"/.lower{folder}")]
-    async with plain.helper(_IDLE, Given(mounts)).running() as holder:
+    async with plain.helper(_IDLE, Given(mounts, idle=True)).running() as holder:
         if await shared.find(engine, name) != lowers:
             raise Denied("its volumes were removed just now")
+        await engine.call("PUT", f"{holder.path}/archive?path={_WRITES[WORKSPACE]}", _folders())
         overlays = []
         for folder, lower in zip(_MODES, lowers, strict=True):
-            target = f"{holder.path}/archive?path=/.writes{folder}"
-            await engine.call("PUT", target, _two_folders(_MODES[folder]))
-            writes = holder.volumes[f"/.writes{folder}"]["Source"]
+            writes = holder.volumes[_WRITES[folder]]["Source"]
             overlays.append(docker_volumes.overlay(folder, lower["Mountpoint"], writes, marks))
         async with plain.but(Given(overlays)).running() as container:
             yield container
 
 
-def _two_folders(mode: int) -> bytes:
+def _folders() -> bytes:
     with io.BytesIO() as data:
         with tarfile.open(fileobj=data, mode="w") as archive:
-            for name in (docker_volumes.UPPER, docker_volumes.WORK):
-                entry = tarfile.TarInfo(name)
-                entry.type, entry.mode, entry.uid, entry.gid = tarfile.DIRTYPE, mode, UID, UID
+            for folder, name in product(_MODES, (docker_volumes.UPPER, docker_volumes.WORK)):
+                entry = tarfile.TarInfo(relpath(f"{_WRITES[folder]}/{name}", _WRITES[WORKSPACE]))
+                entry.type, entry.mode = tarfile.DIRTYPE, _MODES[folder]
+                entry.uid = entry.gid = UID
                 archive.addfile(entry)
         return data.getvalue()

@@ -27,6 +27,8 @@ class Given(NamedTuple):
     """From docker_volumes.py."""
     neighbour: str | None = None
     """A container whose volumes this one may read."""
+    idle: bool = False
+    """It only keeps them mounted."""
 
 
 NOTHING = Given()
@@ -58,6 +60,8 @@ def request(
         # The host gives processes those that guard/variables.py lets through.
         "Env": [f"HOME={HOME}", *sorted(variables - {"HOME", "PATH"})],
         "Hostname": HOSTNAME,
+        # Still an empty network of its own, but the engine does not stop to furnish it.
+        **({"NetworkDisabled": True} if given.idle else {}),
         # The pipe. When our connection ends, however we died, the first process's stdin does.
         "OpenStdin": True,
         "StdinOnce": True,
