@@ -176,7 +176,9 @@ def _inherit(
     from orchestrator.run import inheritance
 
     try:
-        record = RunStore(config.records).find(run)
+        record = (store := RunStore(config.records)).find(run)
+        while before := inheritance.gives_way_to(record):
+            record = store.find(before)
     except OrchestratorError:
         return config  # the run says so, in the form that was asked for
     if inherited := inheritance.of(record):

@@ -18,6 +18,7 @@ from orchestrator.config.sources import Settings, merge, nested
 from orchestrator.guard.policy.redaction import Redactor
 from orchestrator.records.runs import RunRecord
 from orchestrator.store import versioned
+from orchestrator.store.saves import Save
 from orchestrator.text import some
 
 log = logging.getLogger(__name__)
@@ -44,6 +45,11 @@ def keep(run_folder: Path, config: SandboxConfig, redactor: Redactor) -> None:
             "sha256": {key: _digest(found[key]) for key in _FILES if key in found},
         }
         versioned.write(run_folder / _FILE, record)
+
+
+def gives_way_to(run: RunRecord) -> str | None:
+    """The run before it, if it saved nothing. Its own settings may be why. Blocks."""
+    return run.parent if run.parent and Save.read(run.folder) is None else None
 
 
 def of(run: RunRecord) -> Settings:

@@ -14,7 +14,6 @@ from orchestrator.principal import Principal
 from orchestrator.records.runs import RunRecord, RunStore
 from orchestrator.run import inheritance
 from orchestrator.store.claims import require_content
-from orchestrator.store.saves import Save
 from orchestrator.tasks import in_thread
 from orchestrator.workspace.delivery.applied import not_applied
 from orchestrator.workspace.delivery.sealed import checked_save, save_of
@@ -119,7 +118,7 @@ def _parent(asked: RunRequest) -> RunRecord:
     if (asker.user, asker.tenant) != (owner.user, owner.tenant):
         raise ConfigError(f"Run {record.id} is not {asker.user}'s, so they cannot resume it.")
     require_content(save_of(record))
-    if record.parent and Save.read(record.folder) is None:
-        log.warning("Run %s saved nothing, so this goes on from run %s.", record.id, record.parent)
-        return _parent(replace(asked, resume=record.parent, principal=asker))
+    if before := inheritance.gives_way_to(record):
+        log.warning("Run %s saved nothing, so this goes on from run %s.", record.id, before)
+        return _parent(replace(asked, resume=before, principal=asker))
     return replace(record, principal=asker)
