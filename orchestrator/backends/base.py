@@ -3,6 +3,7 @@
 import functools
 import logging
 from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -76,9 +77,6 @@ class Isolation:
 class Container(Protocol):
     """A running container whose hardening has been checked."""
 
-    first_free: int
-    """The room on the disk of a workspace that is on one, before any command ran."""
-
     @property
     def pipe(self) -> ByteStream:
         """The first process's stdin and stdout."""
@@ -96,6 +94,9 @@ class Container(Protocol):
     @property
     def has_layer(self) -> bool:
         """Whether it starts from the layer that it was launched with. If not, copy that in."""
+
+    async def gauge_disk(self, free_room: Callable[[], Awaitable[int]]) -> None:
+        """Called before any command runs, in case `overflow` needs the room that there was then."""
 
     async def overflow(self) -> OrchestratorError:
         """Returns once a workspace on disk is past its limit, unless the back end sees to that."""

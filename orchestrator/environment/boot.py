@@ -80,8 +80,7 @@ async def booted(
             guest = await s.enter_async_context(booting)
         except PipeEnded as error:
             raise await container.diagnose() or error from None
-        if placement.on_disk:
-            container.first_free = await _free_room(guest)
+        await container.gauge_disk(lambda: _free_room(guest))
         images = container.image_settings.variables
         guest.export(images if service and service.image else kept_of_image(images))
         # Tools that pip installs land in the home folder.

@@ -166,9 +166,9 @@ def _index_rules(found: indexes.Access, users: Network) -> list[dict[str, object
         for rule in [*found.rules, *map(indexes.read_only, found.allow)]
         if not covering((own.host for own in users.rules), HostPattern.parse(rule["host"]).host)
     ]
-    hosts = dict.fromkeys(HostPattern.parse(rule["host"]).host for rule in rules)
+    hosts = list(dict.fromkeys(HostPattern.parse(rule["host"]).host for rule in rules))
     if hosts:
-        log.info("Create commands may download from %s.", some(list(hosts)))
+        log.info("Create commands may download from %s.", some(hosts))
     # A host with rules is judged by them alone, so what the user allows there needs one too.
     allowed = (HostPattern(host, p.port) for host in hosts for p in covering(users.allow, host))
     return [*rules, *({"host": str(pattern)} for pattern in allowed)]

@@ -43,7 +43,7 @@ def find(*ecosystems: str, wary: bool = False) -> Access:
     hosts: list[str] = []
     for ecosystem in dict.fromkeys(ecosystems):
         indexes = _usable(ecosystem, found.warnings)
-        indexes = [_narrowed(index, found) for index in indexes] if wary else indexes
+        indexes = [_narrowed(index, found.warnings) for index in indexes] if wary else indexes
         hosts += [_host(url) for i in indexes for url in (i.url, i.downloads) if url]
         found.rules += [_rule(ecosystem, index) for index in indexes if index.login]
         _point_at(ecosystem, indexes, found)
@@ -101,12 +101,12 @@ def _usable(ecosystem: str, warnings: list[str]) -> list[Index]:
     return remote
 
 
-def _narrowed(index: Index, found: Access) -> Index:
+def _narrowed(index: Index, warnings: list[str]) -> Index:
     """A token for a whole host goes to the index's own part of it, and an empty one nowhere."""
     if index.login and index.login.secret:
         return replace(index, login=replace(index.login, path=own_part(index.url)))
     if index.login:
-        found.warnings.append(f"The token for {_host(index.url)} is empty, so none is sent.")
+        warnings.append(f"The token for {_host(index.url)} is empty, so none is sent.")
     return replace(index, login=None)
 
 

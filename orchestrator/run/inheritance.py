@@ -108,11 +108,13 @@ def _take_secrets(found: dict[str, Any], redactor: Redactor) -> list[str]:
     """Remove them, and return their names."""
     names = ["policy.redact.values"] if found.pop("policy.redact.values", None) else []
     for key in [key for key in found if key.startswith(("environment.", "task."))]:
-        table = found[key] if isinstance(found[key], dict) else found
-        for name in [key] if table is found else [*table]:
-            if redactor.redact(table[name]) != table[name]:
-                del table[name]
-                names.append(name)
+        if isinstance(table := found[key], dict):
+            secret = [name for name, value in table.items() if redactor.redact(value) != value]
+            found[key] = {name: value for name, value in table.items() if name not in secret}
+            names += secret
+        elif redactor.redact(found[key]) != found[key]:
+            del found[key]
+            names.append(key)
     return names
 
 

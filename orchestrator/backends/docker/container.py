@@ -5,7 +5,7 @@ by an error, a cancellation or the death of this process, it leaves no container
 """
 
 import logging
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, suppress
 from dataclasses import replace
 from typing import Self
@@ -48,7 +48,7 @@ def turn(queue: RunVar[anyio.Semaphore]) -> anyio.Semaphore:
 class DockerContainer:
     pipe: Attachment
     isolation: Isolation
-    first_free: int
+    _first_free: int
 
     def __init__(
         self,
@@ -113,6 +113,10 @@ class DockerContainer:
             watch.close()
             yield self
 
+    async def gauge_disk(self, free_room: Callable[[], Awaitable[int]]) -> None:
+        if self.wanted.workspace_on_disk:
+            self._first_free = await free_room()
+
     async def overflow(self) -> OrchestratorError:
         if not self.wanted.workspace_on_disk:
             await anyio.sleep_forever()
@@ -120,7 +124,7 @@ class DockerContainer:
         warden = self.helper(disk_watch.COMMAND, Given(neighbour=self._name))
         try:
             async with warden.running():
-                return await disk_watch.until_past(warden.pipe, self.first_free, self.limits.disk)
+                return await disk_watch.until_past(warden.pipe, self._first_free, self.limits.disk)
         except (OrchestratorError, OSError) as error:
             await anyio.sleep(disk_watch.INTERVAL)  # if the sandbox is lost too, that is the news
             return SandboxError(f"limits.disk can no longer be kept. {error}")

@@ -5,7 +5,7 @@ closed. A launch that fails or is cancelled deletes its pod; if this process die
 """
 
 import logging
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager, suppress
 from dataclasses import replace
 from typing import Self
@@ -82,7 +82,6 @@ def manifest(wanted: Wanted, settings: KubernetesSettings) -> Json:
 class Pod:
     pipe: ExecPipe
     isolation: Isolation
-    first_free: int
     image_settings: ImageSettings
     has_layer = False
 
@@ -115,6 +114,9 @@ class Pod:
                 yield self
         finally:
             await self._delete()
+
+    async def gauge_disk(self, free_room: Callable[[], Awaitable[int]]) -> None:
+        """The kubelet does its own measuring."""
 
     async def overflow(self) -> OrchestratorError:
         """The kubelet evicts such a pod."""
