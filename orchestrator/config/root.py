@@ -9,6 +9,7 @@ from orchestrator.config import sources
 from orchestrator.config.base import Section
 from orchestrator.config.budget import Budget
 from orchestrator.config.environment import Environment
+from orchestrator.config.forges import ForgeSettings
 from orchestrator.config.gateway import GatewaySettings
 from orchestrator.config.kubernetes import KubernetesSettings
 from orchestrator.config.limits import Limits
@@ -39,6 +40,8 @@ class SandboxConfig(Section):
     """A shipped profile ("default" or "debug"), or the path of a profile of your own."""
     trust_project_settings: bool = False
     """Let the workspace's own hooks, permission rules, variables and .mcp.json take effect."""
+    forges: tuple[ForgeSettings, ...] = ()
+    """Your own instances of GitHub and GitLab, for `push --pr`."""
     environment: Environment = Environment()
     task: TaskSettings = TaskSettings()
     limits: Limits = Limits()

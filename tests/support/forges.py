@@ -48,7 +48,7 @@ class _Handler(BaseHTTPRequestHandler):
         self.end_headers()
         self.wfile.write(seen.reply)
 
-    do_POST = do_PUT = do_PATCH = do_GET
+    do_POST = do_PUT = do_PATCH = do_CONNECT = do_GET
 
     def _body(self):
         if self.headers["Transfer-Encoding"] != "chunked":
@@ -66,11 +66,12 @@ class _Handler(BaseHTTPRequestHandler):
 class GitServer:
     """Serves the bare repositories in `folder` to whoever has `token` as their password.
 
-    It makes one, empty, whose default branch is main. `seen` has every HTTP request.
+    It makes one, empty, whose default branch is main. `seen` has every HTTP request. With `tls`,
+    a server's SSLContext, it speaks https.
     """
 
-    def __init__(self, folder, project="acme/app"):
-        self.folder, self.project = Path(folder), project
+    def __init__(self, folder, project="acme/app", tls=None):
+        self.folder, self.project, self._tls = Path(folder), project, tls
         self.token = f"made-up-{secrets.token_hex(12)}"
         self.seen = []
         self.repository = self.folder / f"{project}.git"
@@ -80,7 +81,9 @@ class GitServer:
     def __enter__(self):
         self._server = ThreadingHTTPServer(("127.0.0.1", 0), _Handler)
         self._server.owner = self
-        self.origin = f"http://127.0.0.1:{self._server.server_port}"
+        if self._tls:
+            self._server.socket = self._tls.wrap_socket(self._server.socket, server_side=True)
+        self.origin = f"{'https' if self._tls else 'http'}://127.0.0.1:{self._server.server_port}"
         self.url = f"{self.origin}/{self.project}.git"
         threading.Thread(target=self._server.serve_forever, args=[0.01], daemon=True).start()
         return self
@@ -176,8 +179,8 @@ class Request:
 class _Forge(GitServer):
     """`history` has every request, open or not. A test may replace `answer` to bring in faults."""
 
-    def __init__(self, folder, project="acme/app"):
-        super().__init__(folder, project)
+    def __init__(self, folder, project="acme/app", tls=None):
+        super().__init__(folder, project, tls)
         self.history = []
         self._lock = threading.Lock()
 
