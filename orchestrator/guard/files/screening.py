@@ -95,9 +95,17 @@ def steers(link: str) -> bool:
 
 
 def screen(
-    went_in: WentIn, changes: Mapping[str, Change], new_links: Mapping[str, str]
+    went_in: WentIn,
+    changes: Mapping[str, Change],
+    new_links: Mapping[str, str],
+    secrets: Mapping[str, str] | None = None,
 ) -> dict[str, Verdict]:
-    """The changes to hold. `new_links` has their links' targets, unless past `links.MAX_LINKS`."""
+    """The changes to hold. `new_links` has their links' targets, unless past `links.MAX_LINKS`.
+
+    `secrets` are the files that gain one. That is said even of a file that is held anyway, which
+    its owner might otherwise let through.
+    """
+    secrets = secrets or {}
     held = {path: verdict for path in changes if not (verdict := by_name(path)).allowed}
 
     def hold(rule: str, reasons: Reasons) -> None:
@@ -115,9 +123,12 @@ def screen(
     hold("stand-in", ((path, why) for path in made if steers(path)))
     hold("repository", _in_bare_repositories(went_in, changes, added))
     hold("look-alike", _look_alikes(went_in, changes, added))
-    hold("link", links.leading_astray(before, relinked, new_links, held))
+    hold("link", links.leading_astray(before, relinked, new_links, {*held, *secrets}))
     hold("behind a link", links.behind_held_names(before, relinked, went_in.pointers, changes))
-    hold("entangled", _entangled(changes, held))
+    for path, why in secrets.items():
+        both = f"{held[path].reason}, and {why}" if path in held else why
+        held[path] = Verdict("ask", both, "secret", _MEND)
+    hold("entangled", entangled(changes, held))
     return dict(sorted(held.items()))
 
 
@@ -159,7 +170,7 @@ def _look_alikes(went_in: WentIn, changes: Mapping[str, Change], added: list[str
             yield path, f"macOS and Windows would confuse it with {one_line(clashes[at], 80)}"
 
 
-def _entangled(changes: Mapping[str, Change], held: Collection[str]) -> Reasons:
+def entangled(changes: Mapping[str, Change], held: Collection[str]) -> Reasons:
     """Where a file becomes a folder or the reverse, the new needs the old out of the way."""
     staying = {path for path in held if changes[path].new is None}
     blocked = folders_above(staying)

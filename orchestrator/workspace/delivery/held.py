@@ -8,8 +8,13 @@ from orchestrator.store.baseline import Baseline
 from orchestrator.store.shelves import Content
 
 
-def held_back(baseline: Baseline, changes: dict[str, Change], content: Content) -> dict[str, str]:
-    """Each path with the reason, as a save records them."""
+def held_back(
+    baseline: Baseline,
+    changes: dict[str, Change],
+    content: Content,
+    secrets: dict[str, str] | None = None,
+) -> dict[str, str]:
+    """Each path with the reason, as a save records them. `secrets` are the files that gain one."""
     if not changes:
         return {}
 
@@ -25,5 +30,6 @@ def held_back(baseline: Baseline, changes: dict[str, Change], content: Content) 
         pointers=baseline.pointers,
     )
     made = {path: new for path, (_, new) in changes.items() if new and new.mode == LINK}
-    held = screening.screen(went_in, changes, targets(made) if len(made) <= links.MAX_LINKS else {})
+    new_links = targets(made) if len(made) <= links.MAX_LINKS else {}
+    held = screening.screen(went_in, changes, new_links, secrets)
     return {path: verdict.reason for path, verdict in held.items()}
