@@ -44,6 +44,11 @@ class Redactor:
     def active(self) -> bool:
         return bool(self._spellings or self._patterns)
 
+    @property
+    def spellings(self) -> frozenset[str]:
+        """Each way in which a known value may be written. Patterns are not among them."""
+        return self._spellings
+
     def including(self, secret: str) -> Self:
         """A redactor that also knows `secret`."""
         wider = copy.copy(self)
