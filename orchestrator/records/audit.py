@@ -59,6 +59,11 @@ class AuditTrail:
         fcntl.flock(self._lines, fcntl.LOCK_EX)
         self._signed = open(folder / trail.HEAD_FILE, "xb", 0, opener=_private)  # noqa: SIM115
 
+    @property
+    def redactor(self) -> Redactor:
+        """Knows all that has been concealed so far."""
+        return self._redactor
+
     def conceal(self, secret: str) -> None:
         """From now on, this value reaches neither the trail nor its observers."""
         with self._lock:

@@ -58,7 +58,7 @@ class Saver:
     ) -> None:
         self._run, self._guest, self._conversations = run, guest, conversations
         self._every = plan.config.workspace.save_every
-        self._keeper = files.keeper(run.folder)
+        self._keeper = files.keeper(run.folder, lambda: run.trail.redactor)
         self._calls = calls.Calls()
         self._numbers = itertools.count(1)
         self._newest: _Moment | None = None

@@ -11,7 +11,7 @@ import pytest
 from orchestrator.guard.files import listing
 from orchestrator.workspace.changes import Changes
 from orchestrator.workspace.outbound import keeping, scanner
-from tests.workspace.trees import Link, git, opened, write
+from tests.workspace.trees import Link, git, no_secrets, opened, write
 
 NAMES = ["a", "b", "c", "d.log"]
 PROJECT = {"a/a": "1", "a/b/c": "1", "b": "1", "c/d.log": "1", ".gitignore": "c/\n"}
@@ -51,7 +51,7 @@ async def test_any_series_of_changes_is_followed(tmp_path, seed):
     chance, outside = random.Random(seed), write(tmp_path / "outside", {})
     settings = {"artifacts": ["**/*.log"]} if seed % 2 else {}
     async with opened(write(tmp_path / "host", PROJECT), **settings) as box:
-        witness = box.space.keeper(write(tmp_path / "witness", {}))
+        witness = box.space.keeper(write(tmp_path / "witness", {}), no_secrets)
         for _ in range(25):
             for _ in range(chance.randint(1, 6)):
                 meddle(chance, box.inside, outside)

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from orchestrator.config import SandboxConfig
 from orchestrator.config.paths import home
+from orchestrator.guard.policy.redaction import Redactor
 from orchestrator.workspace.inbound.loading import Workspace
 from orchestrator.workspace.inbound.source import Source
 from tests.support.local_guest import local_guest
@@ -108,8 +109,12 @@ class Box:
         return changes
 
 
+def no_secrets():
+    return Redactor(SandboxConfig().policy)
+
+
 @asynccontextmanager
-async def opened(source, limits=None, **settings):
+async def opened(source, limits=None, redactor=no_secrets, **settings):
     """A workspace loaded from a folder or a Source, with a plain folder for the sandbox's side."""
     config, number = configured(**settings), next(_numbers)
     inside, run_folder = home() / f"inside-{number}", home() / "runs" / f"run-{number}"
@@ -119,7 +124,7 @@ async def opened(source, limits=None, **settings):
         source = source if isinstance(source, Source) else Source.scan(source, config)
         space = await Workspace.load(guest, source, config)
         del source
-        yield Box(inside, run_folder, space, guest, space.keeper(run_folder))
+        yield Box(inside, run_folder, space, guest, space.keeper(run_folder, redactor))
 
 
 async def changed(folder, edits, **settings):

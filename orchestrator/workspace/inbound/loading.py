@@ -15,6 +15,7 @@ from orchestrator.config import SandboxConfig
 from orchestrator.errors import LimitError
 from orchestrator.guard.files.leftovers import Leftovers, Names, divide
 from orchestrator.guard.files.tree import Entry, Tree, ancestors, decode, encode, folders_above
+from orchestrator.guard.policy.redaction import Redactor
 from orchestrator.store import disk, shelves
 from orchestrator.store.baseline import Baseline, by_pack
 from orchestrator.store.packer import LARGE, Packer
@@ -22,6 +23,7 @@ from orchestrator.store.saves import Save
 from orchestrator.tasks import in_thread
 from orchestrator.text import some
 from orchestrator.wire.guest import Guest
+from orchestrator.workspace.delivery.secrets import SecretWatch
 from orchestrator.workspace.dialogue import Dialogue, talk_to
 from orchestrator.workspace.inbound.selection import Selection
 from orchestrator.workspace.inbound.source import Source
@@ -67,6 +69,7 @@ class Workspace:
         """The runs whose files it started from."""
         self._folder, self._baseline = source.folder, baseline
         self._name, self._claim = source.name, source.claim
+        self._secrets = SecretWatch(source.earlier)
         self._keeper = partial(Keeper, guest, baseline, config.workspace, at_start)
 
     @classmethod
@@ -89,12 +92,15 @@ class Workspace:
         async with await guest.spawn_program("workspace_load", guest.cwd) as program:
             return cls(guest, source, config, await talk_to(program, unpack), left.kept)
 
-    def keeper(self, run_folder: Path) -> Keeper:
-        """What saves this workspace in a run's folder. Ask for one only."""
+    def keeper(self, run_folder: Path, redactor: Callable[[], Redactor]) -> Keeper:
+        """What saves this workspace in a run's folder. Ask for one only.
+
+        `redactor` gives the secrets that the run has learnt by then.
+        """
         inner = [folder for folder in self._baseline.scopes if folder]
         save = Save(run_folder, self._folder, self._name, self._baseline.head, inner, self.resumes)
         claim, self._claim = self._claim, None
-        return self._keeper(save, claim, self.leftovers)
+        return self._keeper(save, claim, self.leftovers, self._secrets, redactor)
 
 
 def _leftovers(source: Source, names: Names) -> Leftovers:

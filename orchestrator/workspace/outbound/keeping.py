@@ -20,6 +20,7 @@ from orchestrator.config.workspace import WorkspaceSettings
 from orchestrator.errors import LimitError, SandboxError
 from orchestrator.guard.files.listing import AnswerChecks
 from orchestrator.guard.files.tree import Entry, same
+from orchestrator.guard.policy.redaction import Redactor
 from orchestrator.guard.verdict import Denied
 from orchestrator.store import artifacts, claims, disk, shelves
 from orchestrator.store.baseline import Baseline
@@ -31,6 +32,7 @@ from orchestrator.wire.process import Process
 from orchestrator.workspace.changes import Changes
 from orchestrator.workspace.delivery.applied import Applied
 from orchestrator.workspace.delivery.held import held_back
+from orchestrator.workspace.delivery.secrets import SecretWatch
 from orchestrator.workspace.dialogue import Dialogue, talk_to
 from orchestrator.workspace.outbound.capture import Capture
 from orchestrator.workspace.outbound.picture import Picture
@@ -54,6 +56,8 @@ class Keeper:
     _claim: claims.Claim | None
     """Keeps the baseline in the store until the run's first save does."""
     _leftovers: frozenset[str]
+    _secrets: SecretWatch
+    _redactor: Callable[[], Redactor]
 
     def __post_init__(self) -> None:
         self.changes = Changes(self.save)
@@ -234,9 +238,12 @@ class Keeper:
 
     def _describe(self, picture: Picture) -> Save:
         save, changes = self.save, picture.changes
-        if changes != save.changes:
-            held = held_back(self._baseline, changes, save.content)
-            save = replace(save, changes=changes, held=held)
+        # While the files stay the same, so does the patch, whatever the host learns meanwhile.
+        if changes.keys() != save.changes.keys() or not all(
+            same(new, save.changes[path].new) for path, (_, new) in changes.items()
+        ):
+            secrets = self._secrets.reasons(changes, save.content, self._redactor())
+            save = replace(save, held=held_back(self._baseline, changes, save.content, secrets))
         left_out = itertools.islice((picture.no_room | picture.unread).items(), _MAX_LEFT_OUT)
         kept = dict(artifacts.acceptable(picture.artifacts))
-        return replace(save, artifacts=kept, left_out=dict(left_out))
+        return replace(save, changes=changes, artifacts=kept, left_out=dict(left_out))
