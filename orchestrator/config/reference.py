@@ -18,6 +18,8 @@ _EXAMPLES = {
     "environment.services": '[{ name = "cache", image = "redis:7", port = 6379 }]',
     "task.setup": '"make generate"',
     "task.check": '"make test"',
+    "task.verify": '"make test"',
+    "forges": '[{ url = "https://git.example.com", kind = "gitlab" }]',
     "task.model": '"sonnet"',
     "task.max_turns": "50",
     "task.mcp_config": '".mcp.json"',
