@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from orchestrator.run.entry import spawn_claude_code_process as spawn_claude_code_process
     from orchestrator.run.sandbox import ExecResult as ExecResult
     from orchestrator.run.sandbox import Sandbox as Sandbox
+    from orchestrator.run.verification import Verification as Verification
     from orchestrator.workspace.changes import Changes as Changes
 
 # Loaded on first use: the SDK takes a second to import, and the command must not wait for it.
@@ -36,6 +37,7 @@ _MODULES = {
     "SandboxPool": "fleet.pool",
     "SandboxWarning": "agent.options.variables",
     "Status": "errors",
+    "Verification": "run.verification",
     "query": "run.entry",
     "run_batch": "fleet.batch",
     "spawn_claude_code_process": "run.entry",

@@ -27,6 +27,8 @@ _COMMANDS = {
     "logs": "logs:logs",
     "diff": "changes:diff",
     "apply": "changes:apply",
+    "push": "push:push",
+    "receipt": "receipt:receipt",
     "report": "report:report",
     "rm": "changes:rm",
     "audit": "audit:audit",

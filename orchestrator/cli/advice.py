@@ -4,9 +4,13 @@ import os
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from orchestrator.cli import output
 from orchestrator.text import one_line
+
+if TYPE_CHECKING:
+    from orchestrator.run.plan import Plan
 
 
 def repository_here() -> str | None:
@@ -33,6 +37,7 @@ def list_files(title: str, files: Sequence[str]) -> None:
         output.note(one_line(f"{title} ({len(files)}): {', '.join(files)}", 300))
 
 
-def next_steps(run_id: str, *, had_workspace: bool) -> None:
-    to = "" if had_workspace else " --to DIR"
-    output.note(f"Next: orchestrator diff {run_id}, then orchestrator apply {run_id}{to}")
+def next_steps(run_id: str, plan: "Plan") -> None:
+    then = f"apply {run_id}" + ("" if plan.folder else " --to DIR")
+    then = f"push {run_id} --branch NAME --pr" if plan.remote else then
+    output.note(f"Next: orchestrator diff {run_id}, then orchestrator {then}")

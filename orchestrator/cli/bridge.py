@@ -29,7 +29,7 @@ _SDK_VARIABLES = (
 async def bridge(asked: RunRequest, arguments: Sequence[str], names: Sequence[str]) -> int:
     """The exit code that the agent process gave."""
     variables = {name: os.environ[name] for name in (*_SDK_VARIABLES, *names) if name in os.environ}
-    command = translate(arguments, variables, asked.workspace, asked.config)
+    command = translate(arguments, variables, asked.folder, asked.config)
     if command.argv.count("stream-json") < 2:
         raise ConfigError(
             "spawn speaks only the SDKs' protocol. Pass "
@@ -39,7 +39,7 @@ async def bridge(asked: RunRequest, arguments: Sequence[str], names: Sequence[st
     if command.mirrors:
         from orchestrator.agent import sdk  # slow to import, and needed only for a session store
 
-        mirror_to = sdk.transcript_folder(asked.workspace, {})
+        mirror_to = sdk.transcript_folder(asked.folder, {})
     try:
         async with await open_run(asked, command) as live:
             opening = partial(live.agents.open_session, command, variables={}, mirror_to=mirror_to)

@@ -41,7 +41,9 @@ def of_ending(record: RunRecord) -> Iterator[str]:
 
 def of_last(record: RunRecord, changes: Changes, store: RunStore) -> Iterator[str]:
     """Any command or project may have made the newest run."""
-    elsewhere = record.workspace and not _overlap(Path(record.workspace), Path.cwd())
+    elsewhere = record.workspace and (
+        record.remote or not _overlap(Path(record.workspace), Path.cwd())
+    )
     if record.session_id is None:
         yield f"The last run is {record.id}, in which no agent has worked."
     if elsewhere:
@@ -61,7 +63,9 @@ def of_last(record: RunRecord, changes: Changes, store: RunStore) -> Iterator[st
 def of_patch(record: RunRecord, paths: list[str], include_held: bool) -> Iterator[str]:
     """Git takes a patch's paths from the top of the repository, and its lines as stored ones."""
     folder = Path(record.workspace or "")
-    if not (paths and record.workspace and (repository := Repository.around(folder))):
+    if record.remote or not (paths and record.workspace):
+        return
+    if not (repository := Repository.around(folder)):
         return
     way = repository.way_to(folder)
     rewritten = attributes.rewritten(repository, [way + path for path in paths])

@@ -24,7 +24,10 @@ if TYPE_CHECKING:
 _HELD_SHOWN = 50
 _COLOURS = {"+": "green", "-": "red", "@": "cyan"}
 
-_include_held = click.option(
+message_option = click.option(
+    "--message", "-m", metavar="TEXT", help="The commit's message. Default: the agent's own words."
+)
+include_held_flag = click.option(
     "--include-held", is_flag=True, help="Also take the changes that could run on this machine."
 )
 _unverified = click.option(
@@ -36,14 +39,14 @@ _unverified = click.option(
 
 @click.command()
 @run_argument
-@_include_held
+@include_held_flag
 @_unverified
 @with_config
 def diff(config: SandboxConfig, run: str, include_held: bool, unverified: bool) -> None:
     """Print a run's changes as a patch for `git apply`."""
     from orchestrator.cli import caveats
 
-    record, changes = _load(config, run, unverified)
+    record, changes = load(config, run, unverified)
     if sys.stdout.isatty():
         _show(changes, include_held)
     else:
@@ -53,15 +56,16 @@ def diff(config: SandboxConfig, run: str, include_held: bool, unverified: bool) 
         output.note("The run changed no files.")
     shown = [path for path in changes.files if include_held or path not in changes.held]
     _warn(caveats.of_patch(record, shown, include_held))
-    _list_held(changes, "Shown, but held" if include_held else "Held, and not shown")
+    list_held(changes, "Shown, but held" if include_held else "Held, and not shown")
     if changes.held and not include_held:
         output.note(f"To see them: orchestrator diff {one_line(run)} --include-held")
 
 
 @click.command()
 @run_argument
-@_include_held
-@click.option("--branch", metavar="NAME", help="Commit to this new branch, and touch no file.")
+@include_held_flag
+@click.option("--branch", metavar="NAME", help="Commit to this branch, and touch no file.")
+@message_option
 @click.option(
     "--to",
     metavar="DIR",
@@ -78,7 +82,7 @@ def diff(config: SandboxConfig, run: str, include_held: bool, unverified: bool) 
 @with_config
 def apply(config: SandboxConfig, run: str, unverified: bool, as_json: bool, **how: Any) -> None:
     """Make a run's changes in your folder: all of them or, on a conflict, none."""
-    _, changes = _load(config, run, unverified)
+    _, changes = load(config, run, unverified)
     paths, branch = changes.apply(**how), how["branch"]
     held = {} if how["include_held"] else dict(changes.held)
     if as_json:
@@ -92,7 +96,7 @@ def apply(config: SandboxConfig, run: str, unverified: bool, as_json: bool, **ho
     else:
         output.note(f"Committed {count} to the branch {branch}." if branch else f"Applied {count}.")
     if held:
-        _list_held(changes, "Held, and not applied")
+        list_held(changes, "Held, and not applied")
         output.note("Read them with `diff --include-held`; take them with `apply --include-held`.")
 
 
@@ -114,7 +118,7 @@ def rm(config: SandboxConfig, runs: tuple[str, ...]) -> None:
         output.note(one_line(str(error)), "yellow")
 
 
-def _load(config: SandboxConfig, run: str, unverified: bool) -> tuple[RunRecord, Changes]:
+def load(config: SandboxConfig, run: str, unverified: bool) -> tuple[RunRecord, Changes]:
     """The run and its changes, once the user has been told what they may not expect of it."""
     from orchestrator.cli import caveats
     from orchestrator.records.runs import RunStore
@@ -147,7 +151,7 @@ def _show(changes: Changes, include_held: bool) -> None:
             click.secho(printable(line.removesuffix("\n")), fg=_COLOURS.get(line[0]))
 
 
-def _list_held(changes: Changes, heading: str) -> None:
+def list_held(changes: Changes, heading: str) -> None:
     if changes.held:
         output.note(f"{heading}:", "yellow")
     for path, reason in list(changes.held.items())[:_HELD_SHOWN]:

@@ -42,12 +42,12 @@ def exec_(
     from orchestrator.cli import advice, output
     from orchestrator.cli.attend import Attendant
     from orchestrator.cli.loop import until_interrupted
-    from orchestrator.run.plan import RunRequest, workspace_folder
+    from orchestrator.run.plan import RunRequest, workspace_of
     from orchestrator.run.supervisor import open_run
 
     async def work() -> int:
         attendant = Attendant(config.limits.output, capture=as_json)
-        asked = RunRequest(config, workspace_folder(workspace), principal)
+        asked = RunRequest(config, workspace_of(workspace), principal)
         async with await open_run(asked) as live:
             code = await live.command(command, attendant.attend)
             live.egress.note_output(attendant.stderr_tail.decode(errors="replace"))
@@ -59,7 +59,7 @@ def exec_(
             output.print_json(facts | attendant.captured())
         elif changed:
             advice.list_files("Changed in the sandbox", changed)
-            advice.next_steps(live.record.id, had_workspace=workspace is not None)
+            advice.next_steps(live.record.id, live.plan)
         return code
 
     sys.exit(until_interrupted(work()))

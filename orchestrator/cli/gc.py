@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 @json_flag
 @with_config
 def gc(config: SandboxConfig, dry_run: bool, as_json: bool) -> None:
-    """Remove containers, volumes, old images, cached set-up and stored files that no run needs."""
+    """Remove containers, volumes, images, cached set-up, mirrors and files that no run needs."""
     import anyio
 
     from orchestrator import backends
@@ -26,10 +26,13 @@ def gc(config: SandboxConfig, dry_run: bool, as_json: bool) -> None:
     from orchestrator.records.runs import RunStore
     from orchestrator.records.wording import size
     from orchestrator.store import setups
+    from orchestrator.workspace.checkout import mirror
 
     # First, so that the engine's copies of these go too.
     trimmed = setups.trim(config.environment.cache_size, dry_run=dry_run)
     lines = [f"set-up {key[:16]}, {size(taken)}: {why}" for key, taken, why in trimmed]
+    unused = f"no run has used it for {mirror.UNUSED_DAYS} days"
+    lines += [f"git mirror {name}: {unused}" for name in mirror.trim(dry_run=dry_run)]
     lines += anyio.run(backends.chosen(config).collect, dry_run)
     fault = None
     try:

@@ -20,9 +20,9 @@ json_flag = click.option("--json", "as_json", is_flag=True, help="Print the resu
 run_argument = click.argument("run", default="last")
 workspace_option = click.option(
     "--workspace",
-    metavar="DIR",
+    metavar="DIR|URL[#REF]",
     type=click.Path(readable=False),
-    help="The folder to copy in. It is never written to. Default: start empty.",
+    help="The folder or git URL to copy in. It is never written to. Default: start empty.",
 )
 
 _config_file = click.option(
@@ -135,9 +135,22 @@ def with_task(command: Command) -> Command:
     @click.option(
         "--mcp-config", metavar="FILE", help="Give the agent the MCP servers in this file."
     )
+    @click.option(
+        "--verify", metavar="CMD", help="A shell command to run on the patch, in a fresh sandbox."
+    )
+    @click.option(
+        "--protect",
+        metavar="GLOB",
+        multiple=True,
+        help="Verify with these paths as they went in. May be repeated.",
+    )
     @functools.wraps(command)
     def wrapper(config: SandboxConfig, mcp_config: str | None, **arguments: Any) -> None:
         task = {key: arguments.pop(key, None) for key in ("model", "setup", "check", "max_turns")}
+        task["verify"] = arguments.pop("verify")
+        if more := arguments.pop("protect"):  # an empty one drops those before it
+            globs = list(dict.fromkeys([*config.task.protect, *more]))
+            task["protect"] = globs[globs.index("") + 1 :] if "" in globs else globs
         task["mcp_config"] = mcp_config and os.path.abspath(mcp_config)
         given = {key: value for key, value in task.items() if value is not None}
         command(config=config.changed(task=given), **arguments)

@@ -6,7 +6,7 @@ import sys
 import termios
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any
 
 import anyio
@@ -53,7 +53,11 @@ def status_line(text: Callable[[], str]) -> "Iterator[Live | None]":
 
 
 class Progress:
-    def __init__(self) -> None:
+    """Of one run, or of several attempts. Those are told apart by their index."""
+
+    def __init__(self, attempts: int = 1) -> None:
+        self._labels = [f"[{n}] " for n in range(1, attempts + 1)] if attempts > 1 else [""]
+        self._showing, self._viewers = ExitStack(), 0
         self._started = time.monotonic()
         self._calls = 0
         self._cost = 0.0
@@ -68,20 +72,27 @@ class Progress:
 
     @contextmanager
     def shown(self) -> Iterator[None]:
-        with status_line(self.__str__) as self._line:
+        if not self._viewers:
+            self._line = self._showing.enter_context(status_line(self.__str__))
+        self._viewers += 1
+        try:
             yield
+        finally:
+            self._viewers -= 1
+            if not self._viewers:
+                self._showing.close()
 
-    def on_event(self, event: dict[str, Any]) -> None:
-        kind, data = event["kind"], event["data"]
+    def on_event(self, index: int, event: dict[str, Any]) -> None:
+        kind, data, label = event["kind"], event["data"], self._labels[index]
         if kind == "sandbox.ready":
-            note(f"Run {event['run']}, under {data['runtime']}.")
+            note(f"{label}Run {event['run']}, under {data['runtime']}.")
         elif kind == "model.reply":
             self._cost += float(data["cost_usd"])
         elif data.get("decision") == "deny" and kind != "network.request":  # the proxy logs its own
             what = data.get("tool") or "model request"
-            note(one_line(f"  denied {what}: {data.get('reason')}", 2 * _WIDTH), "yellow")
+            note(one_line(f"{label}  denied {what}: {data.get('reason')}", 2 * _WIDTH), "yellow")
 
-    def on_message(self, message: "Message") -> None:
+    def on_message(self, index: int, message: "Message") -> None:
         from claude_agent_sdk import AssistantMessage, SystemMessage, ToolUseBlock
 
         if isinstance(message, SystemMessage) and message.subtype == "api_retry":
@@ -90,7 +101,7 @@ class Progress:
             if isinstance(block, ToolUseBlock):
                 self._calls += 1
                 subject = next((v for v in block.input.values() if isinstance(v, str)), "")
-                note(one_line(f"  {block.name} {subject}", _WIDTH))
+                note(one_line(f"{self._labels[index]}  {block.name} {subject}", _WIDTH))
 
     async def ask(
         self, tool: str, input: dict[str, Any], context: "ToolPermissionContext"

@@ -39,11 +39,12 @@ def report(config: SandboxConfig, run: str, file: Path | None) -> None:
         _write(batch_report(Path(run)), file, Path(f"{run.removesuffix('.jsonl')}.html"))
     else:
         from orchestrator.records.runs import RunStore
+        from orchestrator.report.attempts import compared
         from orchestrator.report.run import run_report
         from orchestrator.workspace.changes import changes_of
 
-        record = RunStore(config.records).find(run)
-        _write(run_report(record), file, record.folder / "report.html")
+        record = (store := RunStore(config.records)).find(run)
+        _write(run_report(record, compared(record, store)), file, record.folder / "report.html")
         changes_of(record)  # the page shows any damage, and this makes it an error too
 
 

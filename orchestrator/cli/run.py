@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -21,13 +22,14 @@ from orchestrator.cli.options import (
     workspace_option,
 )
 from orchestrator.cli.prompt import compose, warn_of_unread_stdin
-from orchestrator.errors import OrchestratorError, Status
+from orchestrator.errors import ConfigError, OrchestratorError, Status
 from orchestrator.text import one_line
 
 if TYPE_CHECKING:
     from orchestrator.config import SandboxConfig
     from orchestrator.principal import Principal
-    from orchestrator.run.plan import RunRequest
+    from orchestrator.run.attempts import Attempts
+    from orchestrator.run.plan import Plan, RunRequest
     from orchestrator.run.task import Outcome
 
 
@@ -53,6 +55,14 @@ def _task_options(command: Command) -> Command:
         ),
         click.option("--budget", type=float, metavar="USD", help="The most that it may spend."),
         click.option("--max-turns", type=click.IntRange(min=1), metavar="N", help="Then stop."),
+        click.option(
+            "--attempts",
+            "count",
+            type=click.IntRange(1, 32),
+            default=1,
+            metavar="N",
+            help="Run N at once, under one budget, and keep the first that verifies.",
+        ),
         json_flag,
     ]
     for option in reversed(options):
@@ -72,9 +82,9 @@ def _task_options(command: Command) -> Command:
 @with_principal
 def run(config: SandboxConfig, principal: Principal, workspace: str | None, **task: Any) -> None:
     """Run one task in a sandbox. With - as PROMPT, read it from stdin."""
-    from orchestrator.run.plan import RunRequest, workspace_folder
+    from orchestrator.run.plan import RunRequest, workspace_of
 
-    _perform(lambda: RunRequest(config, workspace_folder(workspace), principal), **task)
+    _perform(lambda: RunRequest(config, workspace_of(workspace), principal), **task)
 
 
 @click.command()
@@ -100,56 +110,73 @@ def _perform(
     attachments: tuple[str, ...],
     artifacts: tuple[str, ...],
     budget: float | None,
+    count: int,
     as_json: bool,
 ) -> None:
+    import logging
     import warnings
     from dataclasses import replace
 
     from orchestrator.cli.loop import blocking, until_interrupted
     from orchestrator.cli.progress import Progress
     from orchestrator.gateway import upstream
+    from orchestrator.run.attempts import Attempts
     from orchestrator.run.supervisor import open_run
-    from orchestrator.run.task import Outcome, UnattendedTask, unattended
+    from orchestrator.run.task import Outcome, unattended
     from orchestrator.tasks import task_group
 
-    progress, task, agent = Progress(), None, dict[str, Any]()
+    progress, attempts, agent = Progress(count), None, dict[str, Any]()
     stdin_settled = "-" in (prompt, *attachments)
     if sys.stdin and sys.stdin.isatty() and sys.stderr.isatty():
         agent["can_use_tool"] = progress.ask
         warnings.filterwarnings("ignore", "can_use_tool")  # the policy's "ask" does reach it
+    logging.getLogger("orchestrator.output").disabled = count > 1  # `logs` has each
 
-    async def work(asked: RunRequest, task: UnattendedTask) -> None:
-        nonlocal stdin_settled
-        await upstream.prepare(asked.config.gateway)  # a missing key should not wait for an image
-        async with task_group() as tasks:
-            # The SDK is imported while the container starts.
-            importing = tasks.start_soon(blocking, lambda: unattended(asked.config.task, **agent))
+    async def work(config: SandboxConfig, attempts: Attempts) -> None:
+        async def attempt(index: int, asked: RunRequest) -> None:
+            nonlocal stdin_settled
+            asked = replace(asked, on_event=partial(progress.on_event, index))
             async with await open_run(asked) as live:
                 options = await importing
-                if not (live.plan.workspace or asked.resume):
+                if not (live.plan.origin or asked.resume or index):
                     advice.no_workspace()
                 stdin_settled = stdin_settled or warn_of_unread_stdin()
                 with progress.shown():
-                    await task.perform(live, options, progress.on_message)
+                    show = partial(progress.on_message, index)
+                    await attempts.tasks[index].perform(live, options, show)
+
+        await upstream.prepare(config.gateway)  # a missing key should not wait for an image
+        async with task_group() as tasks:
+            # The SDK is imported while the container starts.
+            importing = tasks.start_soon(blocking, lambda: unattended(config.task, **agent))
+            await attempts.perform(attempt)
+            importing.cancel()
 
     try:
         asked = make_request()
         config = _with_flags(asked.config, artifacts, budget)
+        _require_verification(config, count)
         text = compose(prompt, attachments, config.gateway.request_size)
-        task = UnattendedTask(text, setup=config.task.setup, check=config.task.check)
-        asked = replace(asked, config=config, on_event=progress.on_event)
-        until_interrupted(work(asked, task))
-        outcome = task.outcome()
+        attempts = Attempts(text, replace(asked, config=config), count)
+        until_interrupted(work(config, attempts))
+        outcome = attempts.outcome()
     except OrchestratorError as error:
-        outcome = task.outcome(error) if task else Outcome(None, error.status, error=str(error))
+        outcome = attempts.outcome() if attempts else Outcome(None, error.status)
+        outcome = replace(outcome, status=error.status, error=str(error))
     except KeyboardInterrupt:
-        outcome = task.outcome() if task else Outcome(None, Status.INTERRUPTED)
+        outcome = attempts.outcome() if attempts else Outcome(None, Status.INTERRUPTED)
         outcome = replace(outcome, error="The run was interrupted.")
-    had_workspace = bool(task and task.run and task.run.plan.workspace)
     if outcome.run_id and not stdin_settled:  # a slow writer may have had nothing ready at first
         warn_of_unread_stdin()
-    _report(outcome, str(progress), as_json, had_workspace)
+    _report(outcome, attempts, str(progress), as_json)
     sys.exit(outcome.status.exit_code)
+
+
+def _require_verification(config: SandboxConfig, count: int) -> None:
+    protects = any(click.get_current_context().params["protect"])
+    if not config.task.verify and (count > 1 or protects):
+        flag = "--protect" if protects else "--attempts"
+        raise ConfigError(f"{flag} is for a verification. Add --verify CMD.")
 
 
 def _with_flags(config: SandboxConfig, globs: tuple[str, ...], usd: float | None) -> SandboxConfig:
@@ -158,28 +185,40 @@ def _with_flags(config: SandboxConfig, globs: tuple[str, ...], usd: float | None
     return config.changed(workspace={"artifacts": artifacts}, budget=budget)
 
 
-def _report(outcome: Outcome, totals: str, as_json: bool, had_workspace: bool) -> None:
+def _report(outcome: Outcome, attempts: Attempts | None, totals: str, as_json: bool) -> None:
     from dataclasses import asdict
 
+    every = attempts.outcomes() if attempts and len(attempts.tasks) > 1 else []
     try:
         if as_json:
-            output.print_json(asdict(outcome))
+            output.print_json(
+                asdict(outcome) | ({"attempts": [*map(asdict, every)]} if every else {})
+            )
         elif outcome.result and outcome.result not in (outcome.error or ""):
             output.result(outcome.result)
     finally:  # whatever became of stdout, say where the work is
-        _summarise(outcome, totals, had_workspace)
+        for number, each in enumerate(every, 1):
+            state = "stopped" if each.status is Status.INTERRUPTED else each.error or each.status
+            state = "kept" if each.run_id == outcome.run_id and each.verified else state
+            facts = f"Attempt {number}, run {each.run_id or '-'}, ${each.cost_usd:.4f}: {state}"
+            output.note(one_line(facts, 200))
+        run = attempts.tasks[attempts.chosen].run if attempts else None
+        _summarise(outcome, totals, run.plan if run else None)
 
 
-def _summarise(outcome: Outcome, totals: str, had_workspace: bool) -> None:
+def _summarise(outcome: Outcome, totals: str, plan: Plan | None) -> None:
     if run_id := outcome.run_id:
         done = outcome.status == Status.DONE
         output.note(f"{outcome.status.replace('_', ' ')}: {totals}", "green" if done else "red")
         advice.list_files("Changed", outcome.changed_files)
         advice.list_files("Held", outcome.held_files)
+        advice.list_files("Protected, but changed", outcome.protected_changes)
         for copy in outcome.artifacts.values():
             output.note(one_line(f"Artifact: {copy}"))
-        if outcome.changed_files:
-            advice.next_steps(run_id, had_workspace=had_workspace)
+        if outcome.verified:
+            output.note(f"Verified in a fresh sandbox. Its receipt: orchestrator receipt {run_id}")
+        if outcome.changed_files and plan:
+            advice.next_steps(run_id, plan)
     if outcome.error:
         output.note(f"error: {one_line(outcome.error)}")
     if outcome.output and outcome.status != Status.DONE and "logs" not in (outcome.error or ""):

@@ -28,8 +28,8 @@ class Price(Section):
         return self
 
 
-BATCH_GROUP = "batch-"
-"""How the group of a batch's own cap begins."""
+BATCH_GROUP, ATTEMPTS_GROUP = "batch-", "attempts-"
+"""How the group begins that a batch, or the attempts at one task, make for their cap."""
 
 
 class Budget(Section):

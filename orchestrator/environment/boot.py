@@ -1,7 +1,7 @@
 """Starts a container and its guest, with the variables and the files that it is to begin with."""
 
 import re
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass
 from typing import Self
@@ -86,6 +86,27 @@ async def booted(
         # Tools that pip installs land in the home folder.
         guest.export({"PATH": f"{HOME}/.local/bin:{images.get('PATH', _USUAL_PATH)}"})
         yield container, guest
+
+
+@asynccontextmanager
+async def within_limits(
+    container: Container, guest: Guest
+) -> AsyncIterator[Callable[[OrchestratorError], None]]:
+    """For a sandbox with no run of its own. The block ends at its first fault, or one it gives."""
+    faults: list[OrchestratorError] = []
+
+    def stop(fault: OrchestratorError) -> None:
+        faults.append(fault)
+        tasks.cancel()
+
+    async def watch_disk() -> None:
+        stop(await container.overflow())
+
+    async with background(watch_disk) as tasks:
+        guest.memory.stop_with(stop)
+        yield stop
+    if faults:
+        raise faults[0]
 
 
 async def _free_room(guest: Guest) -> int:

@@ -110,25 +110,13 @@ class Step:
 
     @asynccontextmanager
     async def _within_limits(self, container: Container, guest: Guest) -> AsyncIterator[None]:
-        faults: list[OrchestratorError] = []
-
-        def stop(fault: OrchestratorError) -> None:
-            faults.append(fault)
-            tasks.cancel()
-
         async def watch_clock() -> None:
             await anyio.sleep(seconds := self.config.limits.timeout)
             said = f"Set-up step {self.number} reached its time limit of {seconds:g} s."
             stop(LimitError(f"{said} Raise limits.timeout.", Status.TIMED_OUT))
 
-        async def watch_disk() -> None:
-            stop(await container.overflow())
-
-        async with background(watch_clock, watch_disk) as tasks:
-            guest.memory.stop_with(stop)
+        async with boot.within_limits(container, guest) as stop, background(watch_clock):
             yield
-            return
-        raise faults[0]
 
     async def _names(self, guest: Guest) -> Names:
         lister = await guest.spawn_script(_LIST)

@@ -21,7 +21,7 @@ from orchestrator.principal import Principal
 from orchestrator.records.caps import CapReached
 from orchestrator.run import runloop
 from orchestrator.run.live import LiveRun
-from orchestrator.run.plan import RunRequest, workspace_folder
+from orchestrator.run.plan import RunRequest, workspace_folder, workspace_of
 from orchestrator.run.supervisor import open_run
 from orchestrator.run.task import UnattendedTask, unattended
 from orchestrator.tasks import task_group
@@ -104,14 +104,14 @@ class _Batch:
         )(self._attempt, task)
 
     async def _attempt(self, task: Task) -> Status:
-        own = {"setup": task.setup, "check": task.check}
-        config = self.config.changed(task={k: v for k, v in own.items() if v is not None})
+        own = task.model_dump(include={"setup", "check", "verify", "protect"}, exclude_none=True)
+        config = self.config.changed(task=own)
         setup, error = config.task.setup, None
-        attempt = UnattendedTask(task.prompt, setup=setup, check=config.task.check)
+        attempt = UnattendedTask(task.prompt, config.task)
         try:
-            workspace = workspace_folder(task.workspace or self.options.cwd)
-            command = None if setup else command_for(self.options, workspace, config)
+            workspace = workspace_of(task.workspace or None) or workspace_folder(self.options.cwd)
             asked = RunRequest(config, workspace, task.principal or self.principal)
+            command = None if setup else command_for(self.options, asked.folder, config)
             live = await runloop.keep(open_run(asked, command), LiveRun.interrupt)
             await attempt.perform(live, self.options)
         except Exception as raised:

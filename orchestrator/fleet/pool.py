@@ -19,7 +19,7 @@ from orchestrator.gateway import upstream
 from orchestrator.principal import Principal
 from orchestrator.records.runs import RunStore
 from orchestrator.run import runloop
-from orchestrator.run.plan import workspace_folder
+from orchestrator.run.plan import folder_of, workspace_folder, workspace_of
 from orchestrator.run.sandbox import Sandbox
 from orchestrator.run.spare import Claim, Spare
 from orchestrator.tasks import Signal, background, in_thread, shielded, task_group
@@ -37,8 +37,8 @@ _LATE = tenacity.wait_exponential(multiplier=5, max=15 * 60)
 class SandboxPool:
     """Keeps `size` sandboxes ready, each with an agent started for `options`.
 
-    With `workspace`, each holds a copy of that folder as it was when the sandbox started. A client
-    whose options would give the binary other arguments gets a new agent, which takes longer.
+    With `workspace`, each holds a copy of that folder or URL as it was when the sandbox started.
+    A client whose options would give the binary other arguments gets a new agent, which is slower.
     Hooks and the functions behind tools are not arguments, so they may differ freely.
     Cached set-up is one tenant's own. That of `tenant` is put in ahead, and others start cold.
     """
@@ -56,8 +56,9 @@ class SandboxPool:
             raise ConfigError(f"A pool's size must be at least 1, not {size}.")
         options = options or ClaudeAgentOptions()
         self._config = config or SandboxConfig.load()
-        self._workspace = workspace_folder(workspace or options.cwd)
-        self._command = command_for(options, self._workspace, self._config)
+        self._workspace = workspace_of(workspace) if workspace else workspace_folder(options.cwd)
+        self._named = folder_of(self._workspace) or workspace
+        self._command = command_for(options, folder_of(self._workspace), self._config)
         self._size, self._tenant = size, tenant
         self._idle: list[Spare] = []
         self._keeping: anyio.CancelScope | None = None  # while the pool is open
@@ -94,7 +95,7 @@ class SandboxPool:
         Keys in `policy` and `budget` replace those in the pool's config, for this run.
         """
         self._require_open()
-        if self._workspace and workspace and workspace_folder(workspace) != self._workspace:
+        if self._workspace and workspace and workspace_of(workspace) != self._workspace:
             raise ConfigError(
                 f"This pool's sandboxes already hold {self._workspace}. "
                 "To choose a workspace for each run, give the pool none."
@@ -102,7 +103,7 @@ class SandboxPool:
         sections = {"policy": policy, "budget": budget}
         changes = {name: dict(section) for name, section in sections.items() if section}
         config = self._config.changed(**changes) if changes else self._config
-        asked = {"workspace": workspace or self._workspace, "principal": principal}
+        asked = {"workspace": workspace or self._named, "principal": principal}
         async with _PooledSandbox(self._claim, config, on_event=on_event, **asked) as box:
             yield box
 

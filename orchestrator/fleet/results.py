@@ -121,6 +121,7 @@ class ResultsFile:
             if row["version"] != VERSION:
                 raise ConfigError(f"{self._path} is from a newer release. Upgrade to read it.")
             row |= {"status": Status(row["status"]), "skipped": True}
+            row = {"verified": None, "protected_changes": []} | row  # older lines have neither
             result = TaskResult(**{field.name: row[field.name] for field in fields(TaskResult)})
             self.batch, self._earlier[result.id] = row["batch"], (row["task"], result)
         except (ValueError, KeyError, TypeError):

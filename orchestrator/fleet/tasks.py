@@ -8,9 +8,11 @@ from typing import Annotated, Any
 
 from pydantic import ConfigDict, StringConstraints, ValidationError, field_validator
 
-from orchestrator.config.base import MIB, Section
+from orchestrator.config.base import MIB, OneOrMore, Section
 from orchestrator.config.sources import explain
+from orchestrator.config.workspace import Glob
 from orchestrator.errors import ConfigError
+from orchestrator.guard.remote import Remote
 from orchestrator.guard.strict_json import parse_object
 from orchestrator.principal import Principal
 
@@ -26,9 +28,11 @@ class Task(Section):
     id: Text
     prompt: Text
     workspace: str | None = None
-    """Relative to the tasks file."""
+    """A git URL, or a folder relative to the tasks file."""
     setup: str | None = None
     check: str | None = None
+    verify: str | None = None
+    protect: Annotated[tuple[Glob, ...] | None, OneOrMore] = None
     principal: Principal | None = None
 
     @field_validator("principal", mode="before")
@@ -89,8 +93,8 @@ def _checked(entries: Iterable[tuple[str, str | dict[str, Any]]], folder: Path) 
             problems.append(f"{place}: {explain(error)}")
         except json.JSONDecodeError as error:
             problems.append(f"{place}: not JSON at column {error.colno} ({error.msg})")
-        except ValueError as error:
-            problems.append(f"{place}: {error}")
+        except (ValueError, ConfigError) as error:
+            problems.append(f"{place}: {str(error).removesuffix('.')}")
     if problems or not tasks:
         raise BadTasks(problems or ["there are none"])
     return tasks
@@ -105,5 +109,7 @@ def _task(entry: str | dict[str, Any], folder: Path) -> Task:
         return task
     workspace = folder / Path(task.workspace).expanduser()
     if not workspace.is_dir():
+        if Remote.parse(task.workspace):
+            return task
         raise ValueError(f"the workspace {workspace} is not a folder")
     return task.model_copy(update={"workspace": str(workspace)})

@@ -44,7 +44,12 @@ def signing_key() -> Ed25519PrivateKey:
 
 
 def public_pem(key: Ed25519PrivateKey) -> bytes:
-    return key.public_key().public_bytes(pem.Encoding.PEM, pem.PublicFormat.SubjectPublicKeyInfo)
+    return _as_pem(key.public_key())
+
+
+def id_of(key: Ed25519PublicKey) -> str:
+    """The SHA-256 of what `audit key` prints."""
+    return hashlib.sha256(_as_pem(key)).hexdigest()
 
 
 def known_keys() -> tuple[Ed25519PublicKey, ...]:
@@ -102,12 +107,16 @@ def replace_lost(aside: Path) -> None:
     signing_key()
 
 
+def _as_pem(key: Ed25519PublicKey) -> bytes:
+    return key.public_bytes(pem.Encoding.PEM, pem.PublicFormat.SubjectPublicKeyInfo)
+
+
 def _key_file() -> Path:
     return home() / "keys" / "audit.pem"
 
 
 def _public_file(key: Ed25519PrivateKey) -> Path:
-    return _key_file().with_name(f"{hashlib.sha256(public_pem(key)).hexdigest()[:16]}.pub")
+    return _key_file().with_name(f"{id_of(key.public_key())[:16]}.pub")
 
 
 def _public_files() -> list[Path]:

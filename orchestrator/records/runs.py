@@ -22,9 +22,11 @@ from orchestrator.config.policy import PolicySettings
 from orchestrator.config.records import RecordsSettings
 from orchestrator.errors import ConfigError, SandboxError, Status
 from orchestrator.guard.policy.redaction import Redactor
+from orchestrator.guard.remote import Remote
 from orchestrator.guard.trail import Event
 from orchestrator.principal import Principal
 from orchestrator.records import database, spending, telemetry
+from orchestrator.records.attempts import Race
 from orchestrator.records.audit import AuditTrail, has_writer
 from orchestrator.records.run import TEXT_ROOM, Run
 from orchestrator.records.schema import runs, sessions
@@ -65,6 +67,11 @@ class RunRecord:
     def is_here(self) -> bool:
         """Its folder is on this host, or should be."""
         return self.ours or self.folder.is_dir()
+
+    @property
+    def remote(self) -> Remote | None:
+        """Its workspace, if that was a URL."""
+        return Remote.parse(self.workspace or "")
 
     def require_folder(self) -> None:
         """Raise unless the run's trail and changes are on this host."""
@@ -144,10 +151,15 @@ class RunStore:
         return Run(folder.name, folder, principal, trail, self._database)
 
     def find(self, name: str) -> RunRecord:
-        """The run with this id or unique prefix, or for "last" the newest one on this host."""
+        """The run with this id or unique prefix, or for "last" the newest one on this host.
+
+        Of several attempts at a task, that is the one which was kept.
+        """
         if name == "last":
             if newest := self._newest_here():
-                return newest
+                race = Race.read(newest.folder)
+                kept = self._select(runs.c.id == race.chosen, limit=1) if race else []
+                return kept[0] if kept else newest
             raise ConfigError("There are no runs yet. `orchestrator run` starts one.")
         is_hex = name and not name.strip("0123456789abcdef")
         starts_so = runs.c.id.between(name, name.ljust(32, "f"))  # LIKE would not use the index

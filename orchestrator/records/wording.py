@@ -26,6 +26,7 @@ _WORDS = {
     "port.published": ("Port {port} published", "at 127.0.0.1:{host_port}"),
     "workspace.saved": ("First checkpoint", ""),
     "checkpoint.last": ("Last checkpoint", "{calls_saved} of {calls_made} calls"),
+    "verify.started": ("Verification started", "in a fresh sandbox"),
     "agent.prompt": ("Prompt", "{prompt}"),
     "agent.result": ("Agent finished", "{subtype}"),
 }
@@ -68,11 +69,15 @@ def summarise(event: Event) -> Summary:
             title = text("method")
             detail = f"{text('host')}:{text('port')}{text('path')}" if "host" in data else ""
         case "command.started" | "command":
-            argv = data.get("argv")
             title = "Command" if "exit_code" in data else "Command started"
-            detail = shlex.join(map(str, argv)) if isinstance(argv, list) else text("argv")
+            detail = _joined(data.get("argv", ""))
             if "exit_code" in data:
                 detail += f"  (exit {text('exit_code')})"
+        case "agent.commits":
+            title, detail = "Commits inside", count(data.get("messages"), "commit")
+        case "verify.ended":
+            title = "Verification " + ("passed" if data.get("passed") is True else "failed")
+            detail = command_in_words(data.get("argv"))
         case "run.ended":
             title, detail = "Run ended", ": ".join(filter(None, [text("status"), text("error")]))
         case other:
@@ -103,6 +108,18 @@ def size(length: object) -> str:
 def count(things: object, noun: str) -> str:
     number = len(things) if isinstance(things, list | tuple | dict) else things or 0
     return f"{number} {noun}" if number == 1 else f"{number} {noun}s"
+
+
+def command_in_words(argv: object) -> str:
+    """A shell command of a task's, as the user wrote it. Any other, as a shell would take it."""
+    match argv:
+        case ["/bin/sh", "-c", str(script)] if script.startswith("exec 2>&1\n"):
+            return script.partition("\n")[2]
+    return _joined(argv)
+
+
+def _joined(argv: object) -> str:
+    return shlex.join(map(str, argv)) if isinstance(argv, list) else str(argv)
 
 
 def call_in_words(tool: str, arguments: Any) -> str:

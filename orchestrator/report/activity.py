@@ -46,6 +46,7 @@ class Activity:
     cost_usd: float = 0
     facts: dict[str, dict[str, Any]] = field(default_factory=dict)
     """The data of the last milestone of each kind."""
+    verifications: list[dict[str, Any]] = field(default_factory=list)
     _calls: dict[str, TimelineRow] = field(default_factory=dict)
 
     def add(self, event: Event) -> None:
@@ -61,6 +62,8 @@ class Activity:
         self.totals[kind] += 1
         if kind in _MILESTONES:
             self.facts[kind] = data
+        elif kind == "verify.ended":
+            self.verifications.append(data)
         elif kind == "model.reply" and isinstance(cost := data.get("cost_usd"), int | float):
             self.cost_usd += cost
         elif kind == "network.request" and (

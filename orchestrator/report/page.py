@@ -16,7 +16,7 @@ from orchestrator.records import wording
 from orchestrator.text import one_line, printable
 
 _TONES = {
-    **dict.fromkeys(["done", "allow", "complete"], "good"),
+    **dict.fromkeys(["done", "allow", "complete", "kept", "verified"], "good"),
     **dict.fromkeys(["deny", "tampered", "failed", "check_failed", "sandbox_failed"], "bad"),
 }
 

@@ -1,18 +1,21 @@
 """The report of one run, and its answer to "may I apply it?". It never calls a change correct."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple
 
 from orchestrator.errors import Status
 from orchestrator.guard.verdict import Verdict
+from orchestrator.guard.verification import standing
 from orchestrator.records import logs
 from orchestrator.records.runs import RunRecord
 from orchestrator.records.soundness import Unverified
 from orchestrator.records.verify import read_events, verify
-from orchestrator.records.wording import count
+from orchestrator.records.wording import command_in_words, count
 from orchestrator.report.activity import Activity
+from orchestrator.report.attempts import Row
 from orchestrator.report.diff import lay_out
 from orchestrator.report.page import render
+from orchestrator.text import some
 from orchestrator.workspace.changes import Changes, changes_of
 
 MAX_FILES = 1000
@@ -31,7 +34,7 @@ class Point(NamedTuple):
     invites_apply: bool = False
 
 
-def run_report(run: RunRecord) -> str:
+def run_report(run: RunRecord, attempts: Sequence[Row] = ()) -> str:
     run.require_folder()
     audit, head = verify(run.folder, run=run.id, last_hash=run.audit_hash)
     activity = Activity(run.started_at)
@@ -44,6 +47,7 @@ def run_report(run: RunRecord) -> str:
     points = [
         _outcome(run),
         _trail(audit, activity, changes, sealed),
+        *_verification(activity, changes),
         *_warnings(activity, changes),
     ]
     return render(
@@ -54,6 +58,7 @@ def run_report(run: RunRecord) -> str:
         activity=activity,
         headline=_headline(run, changes, {point.tone for point in points}),
         points=points,
+        attempts=attempts,
         logs=[(name, logs.in_brief(text, _LOG_SHOWN)) for name, text in logs.read(run.folder)],
         files=lay_out(changes),
         max_files=MAX_FILES,
@@ -96,6 +101,20 @@ def _trail(audit: Verdict, activity: Activity, changes: Changes, sealed: bool) -
         return Point("warn", "The audit trail verifies, but it does not name this patch.")
     rest = ", and names this patch." if changes.files else "."
     return Point("good", f"The audit trail verifies{rest}")
+
+
+def _verification(activity: Activity, changes: Changes) -> Iterator[Point]:
+    if not activity.verifications:
+        return
+    state, checks = standing(activity.verifications, changes.sha256)
+    if state == "stale":
+        yield Point("warn", "The files changed after the verification.")
+    for check in checks:
+        passed, command = check.get("passed") is True, command_in_words(check.get("argv"))
+        how = "passed" if passed else "failed"
+        yield Point("good" if passed else "warn", f"In a fresh sandbox, this {how}: {command}")
+        if isinstance(paths := check.get("protected_changes"), list) and paths:
+            yield Point("warn", f"Protected, so verified without: {some([*map(str, paths)])}.")
 
 
 def _warnings(activity: Activity, changes: Changes) -> Iterator[Point]:

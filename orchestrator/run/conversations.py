@@ -39,6 +39,7 @@ class Conversations:
         """`lineage` holds the runs whose files this one started from."""
         self._run, self._guest, self._lineage = run, guest, lineage
         self._config, self._workspace, self._parent = plan.config, plan.folder, plan.parent
+        self._origin = plan.origin
         self._transcript = Transcript(run.folder, plan.config.limits.transcript)
         self._side_files = SideFiles(guest, run.folder, plan.config.limits)
         self._saving = anyio.Lock()
@@ -125,7 +126,7 @@ class Conversations:
         if parent and command.resume is None:
             record = self._last_to_speak(parent)
         elif command.resume is not None or (command.continues and not command.mirrors):
-            record = earlier_run(self._config, self._run.principal, command, self._workspace)
+            record = earlier_run(self._config, self._run.principal, command, self._origin)
         if record is None:
             if command.resume is None:
                 return None, None, Resumed({})

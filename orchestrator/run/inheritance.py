@@ -13,7 +13,7 @@ from typing import Any
 
 from orchestrator.config import SandboxConfig, sources
 from orchestrator.config.base import settings_of
-from orchestrator.config.budget import BATCH_GROUP
+from orchestrator.config.budget import ATTEMPTS_GROUP, BATCH_GROUP
 from orchestrator.config.sources import Settings, merge, nested
 from orchestrator.guard.policy.redaction import Redactor
 from orchestrator.records.runs import RunRecord
@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 _FILE = "settings.json"
 _KEYS = [key for key, _ in settings_of(SandboxConfig)]
 # These say where sandboxes, records and the model are.
-_OF_THE_HOST = ("version", "backend", "gateway.", "records.", "kubernetes.")
+_OF_THE_HOST = ("version", "backend", "forges", "gateway.", "records.", "kubernetes.")
 _FILES = ("task.mcp_config", "seccomp")
 
 
@@ -92,8 +92,8 @@ def _particular(config: SandboxConfig, usual: SandboxConfig) -> dict[str, Any]:
     ours, theirs = (each.model_dump(mode="json") for each in (config, usual))
     if config.policy.redact.values != usual.policy.redact.values:  # their dumps are all alike
         theirs = merge(theirs, nested("policy.redact.values", None))
-    in_batch = (config.budget.group or "").startswith(BATCH_GROUP)
-    passed_over = _OF_THE_HOST + ("budget.group",) * in_batch
+    made_up = (config.budget.group or "").startswith((BATCH_GROUP, ATTEMPTS_GROUP))
+    passed_over = _OF_THE_HOST + ("budget.group",) * made_up
     found = {}
     for key in (key for key in _KEYS if not key.startswith(passed_over)):
         value, other = _at(ours, key), _at(theirs, key)

@@ -16,6 +16,7 @@ from orchestrator.run.egress import Egress
 from orchestrator.run.lifecycle import Lifecycle, State
 from orchestrator.run.plan import Plan
 from orchestrator.run.saver import Saver
+from orchestrator.run.verification import Verification, Verifier
 from orchestrator.tasks import shielded
 from orchestrator.wire.process import Process
 from orchestrator.workspace.changes import Changes
@@ -32,6 +33,7 @@ class LiveRun:
     egress: Egress
     saver: Saver
     agents: Agents
+    verifier: Verifier
     _process: int = field(default_factory=os.getpid)
 
     async def __aenter__(self) -> Self:
@@ -103,6 +105,11 @@ class LiveRun:
             return await self.do(self.saver.save)
         await self.at_home(self.life.ended())
         return self.saver.changes
+
+    async def verify(self, argv: Sequence[str], protect: Sequence[str]) -> Verification:
+        """Check the changes as they are now, in a fresh sandbox."""
+        changes = await self.do(self.saver.save)
+        return await self.do(lambda: self.verifier.verify(changes, argv, protect))
 
     async def aclose(self, error: BaseException | None = None) -> None:
         """End the run. Raises a fault that nobody has been told of, such as a failed last save."""

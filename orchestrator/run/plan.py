@@ -1,6 +1,7 @@
 """What a run is to be. It is worked out once, before anything starts, and never changes."""
 
 import logging
+import os
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from os import PathLike
@@ -9,6 +10,7 @@ from pathlib import Path
 from orchestrator.agent.options.command import Command
 from orchestrator.config import SandboxConfig, sources
 from orchestrator.errors import ConfigError
+from orchestrator.guard.remote import Remote
 from orchestrator.guard.trail import Event
 from orchestrator.principal import Principal
 from orchestrator.records.runs import RunRecord, RunStore
@@ -26,7 +28,7 @@ class RunRequest:
     """A run as a program or a command asks for it."""
 
     config: SandboxConfig
-    workspace: Path | None = None
+    workspace: Path | Remote | None = None
     principal: Principal | None = None
     resume: str | None = None
     """The run whose files and conversation this one carries on."""
@@ -35,6 +37,10 @@ class RunRequest:
     """Its program was written for the stock SDK, and knows nothing of copies and changes."""
     inherits: bool = False
     """Nobody chose `config`, so the settings of the run that is resumed go on top of it."""
+
+    @property
+    def folder(self) -> Path | None:
+        return folder_of(self.workspace)
 
 
 @dataclass(frozen=True)
@@ -45,6 +51,8 @@ class Plan:
     """The real path of the folder that the files come from, or first came from."""
     workspace: Path | None
     """That folder as the program names it."""
+    remote: Remote | None
+    """Where the files come from, if not from a folder."""
     parent: RunRecord | None
     """The run whose files it starts with."""
     command: Command | None
@@ -52,21 +60,37 @@ class Plan:
     on_event: Callable[[Event], None] | None
     drop_in: bool
 
+    @property
+    def origin(self) -> str:
+        """The workspace, as the run's records name it."""
+        return str(self.remote or self.folder or "")
+
 
 async def make_plan(asked: RunRequest, command: Command | None) -> Plan:
     principal = asked.principal or Principal.local()
-    config, workspace, parent = asked.config, asked.workspace, None
+    config, workspace, parent = asked.config, asked.folder, None
+    remote = asked.workspace if isinstance(asked.workspace, Remote) else None
     folder = workspace.resolve() if workspace else None
     if asked.drop_in and command and (command.resume is not None or command.continues):
         resume = await in_thread(_unapplied_run, asked.config, principal, command, folder)
         asked = replace(asked, workspace=None, resume=resume) if resume else asked
     if asked.resume:
         parent = await in_thread(_parent, asked)
-        principal = parent.principal
-        workspace = folder = Path(parent.workspace) if parent.workspace else None
+        principal, remote = parent.principal, parent.remote
+        workspace = folder = Path(parent.workspace) if parent.workspace and not remote else None
         config = await in_thread(_settings_after, parent, asked)
     how = asked.on_event, asked.drop_in
-    return Plan(config, principal, folder, workspace, parent, command, *how)
+    return Plan(config, principal, folder, workspace, remote, parent, command, *how)
+
+
+def workspace_of(named: str | PathLike[str] | None) -> Path | Remote | None:
+    """A folder or, if there is none of that name, a git URL."""
+    remote = Remote.parse(named) if isinstance(named, str) and not os.path.isdir(named) else None
+    return remote or workspace_folder(named)
+
+
+def folder_of(workspace: Path | Remote | None) -> Path | None:
+    return workspace if isinstance(workspace, Path) else None
 
 
 def workspace_folder(named: str | PathLike[str] | None) -> Path | None:
@@ -74,24 +98,26 @@ def workspace_folder(named: str | PathLike[str] | None) -> Path | None:
         return None
     folder = Path(named).expanduser().absolute()
     if not folder.is_dir():
+        if isinstance(named, str) and Remote.parse(named):
+            raise ConfigError("A git URL cannot stand for a folder here. Use `Sandbox` or `run`.")
         raise ConfigError(f"The workspace {folder} is not a folder. Name the project's folder.")
     return folder
 
 
 def earlier_run(
-    config: SandboxConfig, principal: Principal, command: Command, folder: Path | None
+    config: SandboxConfig, principal: Principal, command: Command, origin: str
 ) -> RunRecord | None:
     """The run of this principal's with the conversation that `command` resumes or continues."""
     if command.resume is not None:
         return RunStore(config.records).latest(principal, session_id=command.resume)
-    return RunStore(config.records).latest(principal, workspace=str(folder or ""))
+    return RunStore(config.records).latest(principal, workspace=origin)
 
 
 def _unapplied_run(
     config: SandboxConfig, principal: Principal, command: Command, folder: Path | None
 ) -> str | None:
     """An SDK program that resumes a conversation expects the files that it left, too."""
-    record = earlier_run(config, principal, command, folder)
+    record = earlier_run(config, principal, command, str(folder or ""))
     if record is None or record.workspace != str(folder or ""):
         return None
     save = checked_save(record.folder)

@@ -16,9 +16,10 @@ from orchestrator.layout import WORKSPACE
 from orchestrator.principal import Principal
 from orchestrator.run import runloop
 from orchestrator.run.live import LiveRun
-from orchestrator.run.plan import RunRequest, workspace_folder
+from orchestrator.run.plan import RunRequest, workspace_of
 from orchestrator.run.spare import Spare
 from orchestrator.run.supervisor import open_run
+from orchestrator.run.verification import Verification
 from orchestrator.wire.process import Completed, Process
 from orchestrator.workspace.changes import Changes
 
@@ -38,6 +39,7 @@ class ExecResult:
 class Sandbox:
     """A container with a copy of `workspace`, for as long as the `async with` block lasts.
 
+    `workspace` is a folder, or a git URL as text, with an optional `#REF`.
     With no `config`, the user's own settings apply (`SandboxConfig.load`). `resume` names an
     earlier run: this one starts with its files, and its first client continues its conversation.
     With no `config`, it has that run's settings too.
@@ -53,8 +55,8 @@ class Sandbox:
         resume: str | None = None,
         on_event: Callable[[dict[str, Any]], None] | None = None,
     ) -> None:
-        folder, settings = workspace_folder(workspace), config or SandboxConfig.load()
-        self._asked = RunRequest(settings, folder, principal, resume, on_event, inherits=not config)
+        files, settings = workspace_of(workspace), config or SandboxConfig.load()
+        self._asked = RunRequest(settings, files, principal, resume, on_event, inherits=not config)
         self._run: LiveRun | None = None
 
     async def __aenter__(self) -> Self:
@@ -108,8 +110,7 @@ class Sandbox:
         timeout: float | None = None,
     ) -> ExecResult:
         """Run a command, with no shell. `cwd` starts at the workspace."""
-        if isinstance(argv, str) or not argv:
-            raise ConfigError('exec takes a list of arguments, such as ["sh", "-c", "make test"].')
+        _require_arguments(argv, "exec")
         data = stdin.encode() if isinstance(stdin, str) else stdin
         limit = self._live.plan.config.limits.output
 
@@ -139,6 +140,16 @@ class Sandbox:
         """What differs from the workspace as it went in. After the run, its last save."""
         return await self._live.changes()
 
+    async def verify(self, argv: Sequence[str], *, protect: Sequence[str] = ()) -> Verification:
+        """Run a check on the changes so far, in a fresh sandbox with no agent, model or network.
+
+        The paths that the globs in `protect` cover are as they went in. A run that ends with
+        changes that have failed is `check_failed`.
+        """
+        _require_arguments(argv, "verify")
+        settings = self._live.plan.config.changed(task={"protect": protect})  # checks the globs
+        return await self._live.verify([*map(str, argv)], settings.task.protect)
+
     @property
     def _live(self) -> LiveRun:
         if self._run is None:
@@ -148,3 +159,8 @@ class Sandbox:
     def _claim(self, fits: Callable[[Spare], bool]) -> Spare | None:
         """A pool's sandbox takes a container that was started ahead."""
         return None
+
+
+def _require_arguments(argv: Sequence[str], method: str) -> None:
+    if isinstance(argv, str) or not argv:
+        raise ConfigError(f'{method} takes a list of arguments, like ["sh", "-c", "make test"].')

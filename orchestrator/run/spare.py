@@ -14,6 +14,7 @@ from orchestrator.agent.options.command import Command
 from orchestrator.config import SandboxConfig
 from orchestrator.environment.boot import Placement
 from orchestrator.errors import Status
+from orchestrator.guard.remote import Remote
 from orchestrator.policy.policy import redactor_for
 from orchestrator.principal import Principal
 from orchestrator.records.run import Run
@@ -40,25 +41,25 @@ class Spare:
     async def start(
         cls,
         config: SandboxConfig,
-        folder: Path | None,
+        workspace: Path | Remote | None,
         tenant: str | None,
         command: Command,
         idle_seconds: float,
     ) -> Self:
-        """With no folder it is empty, and has no set-up either."""
+        """With no workspace it is empty, and has no set-up either."""
         given_up, removed = anyio.Event(), anyio.Event()
 
         async def life(*, task_status: TaskStatus[Self]) -> None:
             async def scan() -> Source:
-                source = await in_thread(Source.scan, folder, config)
+                source = await in_thread(Source.of, workspace, config)
                 claims.callback(source.release)
                 return source
 
             async with AsyncExitStack() as stack:
                 stack.callback(removed.set)
                 claims = stack.enter_context(ExitStack())
-                if folder:
-                    record = _SetupRecord(config, folder, tenant)
+                if workspace:
+                    record = _SetupRecord(config, str(workspace), tenant)
                     order = Order(config, tenant, scan, record.begin, None, idle_seconds)
                     try:
                         container = await stack.enter_async_context(furnished(order))
@@ -67,7 +68,7 @@ class Spare:
                 else:
                     starting = BootedContainer.start(config, Placement.plain(config), idle_seconds)
                     container = await stack.enter_async_context(starting)
-                if folder or not config.environment.setup:
+                if workspace or not config.environment.setup:
                     await container.start_agent_ahead(command)
                 task_status.started(cls(container, tenant, given_up, removed))
                 await given_up.wait()
@@ -104,7 +105,7 @@ class _SetupRecord:
     """A spare belongs to no run yet, so set-up that it needs is a run of its own."""
 
     config: SandboxConfig
-    folder: Path
+    workspace: str
     tenant: str | None
     _run: Run | None = None
 
@@ -112,7 +113,7 @@ class _SetupRecord:
         def make() -> Run:
             return RunStore(self.config.records).begin(
                 Principal.local(tenant=self.tenant),
-                workspace=str(self.folder),
+                workspace=self.workspace,
                 prompt="(set-up for a pool)",
                 redactor=redactor_for(self.config.policy),
             )

@@ -5,6 +5,7 @@ they close from the inside out: ways out closed, agents stopped, work saved, con
 """
 
 import hashlib
+import json
 import logging
 import sys
 from collections.abc import Awaitable, Callable, Iterator
@@ -18,6 +19,7 @@ from anyio.abc import TaskStatus
 
 from orchestrator.agent.options.command import Command
 from orchestrator.errors import LimitError, OrchestratorError, SandboxError, Status
+from orchestrator.guard.verification import standing
 from orchestrator.policy.policy import Policy, redactor_for
 from orchestrator.records.run import Run
 from orchestrator.records.runs import RunStore
@@ -33,6 +35,7 @@ from orchestrator.run.notices import Notices
 from orchestrator.run.plan import Plan, RunRequest, make_plan
 from orchestrator.run.saver import Saver
 from orchestrator.run.spare import Claim, no_pool
+from orchestrator.run.verification import Verifier
 from orchestrator.store import saves
 from orchestrator.tasks import background, in_thread, shielded, task_group
 from orchestrator.text import some
@@ -43,6 +46,9 @@ from orchestrator.workspace.inbound.source import Source
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
+
+_COMMITS = '[ -e .git/logs/HEAD ] && git log -z --reverse -n 20 --no-merges --format=%B "$1"..'
+_COMMITS_SECONDS = 5
 
 
 async def open_run(
@@ -114,7 +120,7 @@ class Supervisor:
 
             saving = partial(saver.follow, life.stop)
             async with background(watch_clock, watch_pipe, watch_disk, saving):
-                self._run = LiveRun(*parts, agents)
+                self._run = LiveRun(*parts, agents, Verifier(plan, record))
                 life.begin(record.id)
                 task_status.started(self._run)
                 await life.stopping()
@@ -131,6 +137,8 @@ class Supervisor:
                     life.fail(error)
                     container.guest.kill_everyone()
                     await saver.save(last=True)
+                if saver.changes.files and self._run.agents.result:
+                    await _record_commits(self._run)
             elif not life.fault:  # it was lost just before the end, and some work with it
                 raise await container.guest.wait_ended()
         except OrchestratorError as error:
@@ -151,6 +159,8 @@ class Supervisor:
         cause = error or life.fault or life.owners_error or (run.agents.last_error if run else None)
         status = status_of(cause) if cause else run.agents.status if run else Status.FAILED
         said = "" if isinstance(cause, anyio.get_cancelled_exc_class()) else str(cause or "")
+        if run and status is Status.DONE and _failed_verification(run):
+            status, said = Status.CHECK_FAILED, "Its verification failed."
         try:
             if self._record:
                 await in_thread(self._record.finish, status, error=said or None, **summary)
@@ -166,7 +176,7 @@ class Supervisor:
             self._record = await in_thread(
                 lambda: RunStore(plan.config.records).begin(
                     plan.principal,
-                    workspace=str(plan.folder or ""),
+                    workspace=plan.origin,
                     parent=plan.parent.id if plan.parent else None,
                     group=plan.config.budget.group,
                     on_event=plan.on_event,
@@ -182,7 +192,7 @@ class Supervisor:
         if plan.parent:
             source = await in_thread(Source.saved, plan.parent.folder, plan.config)
         else:
-            source = await in_thread(Source.scan, plan.folder, plan.config)
+            source = await in_thread(Source.of, plan.remote or plan.folder, plan.config)
         claims.callback(source.release)
         return source
 
@@ -204,11 +214,16 @@ def _of(task: Awaitable[T]) -> Callable[[], Awaitable[T]]:
     return lambda: task
 
 
+def _digest(settings: dict[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()
+
+
 def _record_start(plan: Plan, record: Run, container: BootedContainer, files: Workspace) -> None:
     record.trail.record(
         "sandbox.ready",
         **asdict(container.launched.isolation),
         config_sha256=hashlib.sha256(plan.config.model_dump_json().encode()).hexdigest(),
+        policy_sha256=_digest(plan.config.policy.model_dump(mode="json", exclude_defaults=True)),
         limits=container.launched.limits.model_dump(),
         network=plan.config.network.mode,
         forwards=[forward.to for forward in plan.config.network.forwards],
@@ -230,6 +245,22 @@ def _record_start(plan: Plan, record: Run, container: BootedContainer, files: Wo
             "with --include or workspace.include.",
             some(files.withheld),
         )
+
+
+async def _record_commits(run: LiveRun) -> None:
+    """The agent's commits stay inside, but their messages can go on the run's own."""
+    workspace, guest = run.container.workspace, run.container.guest
+    with anyio.move_on_after(_COMMITS_SECONDS), suppress(OrchestratorError):
+        if workspace and workspace.baseline_commit:
+            async with await guest.spawn_script(_COMMITS, workspace.baseline_commit) as git:
+                said = (await git.communicate(limit=2**16)).stdout.decode(errors="replace")
+            if messages := [text.strip() for text in said.split("\0") if text.strip()]:
+                run.record.trail.record("agent.commits", source="container", messages=messages)
+
+
+def _failed_verification(run: LiveRun) -> bool:
+    ended = run.verifier.ended
+    return bool(ended) and standing(ended, run.saver.changes.sha256).state == "failed"
 
 
 def _sum_up(run: LiveRun) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""One unattended task in a live run: set-up, the agent, then the check."""
+"""One unattended task in a live run: set-up, the agent, the check, then the verification."""
 
 import logging
 from collections.abc import Callable
@@ -11,6 +11,7 @@ from orchestrator.environment.output import Output, shell
 from orchestrator.errors import OrchestratorError, Status
 from orchestrator.run.lifecycle import status_of
 from orchestrator.run.live import LiveRun
+from orchestrator.run.verification import Verification
 from orchestrator.tasks import in_thread
 
 if TYPE_CHECKING:
@@ -38,7 +39,11 @@ class Outcome:
     """Each artifact's path inside, with its copy on the host."""
     error: str | None = None
     output: str | None = None
-    """The start and the end of what the check, or the set-up or service that failed, printed."""
+    """The start and the end of what the last check, or a set-up or service that failed, printed."""
+    verified: bool | None = None
+    """Whether the verification passed. None if none came to an end."""
+    protected_changes: list[str] = field(default_factory=list)
+    """The protected paths that the agent changed. The verification went without those changes."""
 
 
 def unattended(task: TaskSettings, **options: Any) -> "ClaudeAgentOptions":
@@ -57,9 +62,10 @@ def unattended(task: TaskSettings, **options: Any) -> "ClaudeAgentOptions":
 
 
 class UnattendedTask:
-    def __init__(self, prompt: str, *, setup: str | None, check: str | None) -> None:
+    def __init__(self, prompt: str, settings: TaskSettings) -> None:
         self.run: LiveRun | None = None
-        self._prompt, self._setup, self._check = prompt, setup, check
+        self._prompt, self._settings = prompt, settings
+        self._verified: Verification | None = None
         self._output: str | None = None
 
     async def perform(
@@ -69,19 +75,24 @@ class UnattendedTask:
         show: "Callable[[Message], None] | None" = None,
     ) -> None:
         """Ends the run."""
+        task = self._settings
+        if task.protect and task.check and not task.verify:
+            log.warning("`protect` is for `verify`. A check runs among the agent's own files.")
         async with live as self.run:
             await in_thread(live.record.update, prompt=self._prompt)
-            if self._setup:
+            if task.setup:
                 await live.do(partial(live.saver.hold, for_good=False))
-                if code := await self._shell(live, "setup", self._setup):
+                if code := await self._shell(live, "setup", task.setup):
                     raise OrchestratorError(f"The set-up command exited with code {code}.")
                 await live.do(live.saver.release)
                 self._output = None
             await _converse(live, self._prompt, options, show)
-            if self._check:
+            if task.check or task.verify:
                 await live.do(partial(live.saver.hold, for_good=True))
-                if code := await self._shell(live, "check", self._check):
-                    raise CheckFailed(f"The check exited with code {code}.")
+            if task.check and (code := await self._shell(live, "check", task.check)):
+                raise CheckFailed(f"The check exited with code {code}.")
+            if task.verify:
+                await self._verify(live, task.verify)
 
     def outcome(self, error: Exception | None = None) -> Outcome:
         """However it ended, a cancellation included. `error` is what was raised on the way."""
@@ -101,7 +112,21 @@ class UnattendedTask:
             {name: str(copy) for name, copy in changes.artifacts.items()},
             said,
             output or self._output,
+            self._verified.passed if self._verified else None,
+            self._verified.protected_changes if self._verified else [],
         )
+
+    async def _verify(self, live: LiveRun, command: str) -> None:
+        log.info("Verifying in a fresh sandbox: %s", command)
+        self._verified = verified = await live.verify(shell(command), self._settings.protect)
+        self._output = verified.output
+        if not verified.passed:
+            hint = (
+                " It goes without the set-up command: move that to [[environment.setup]]."
+                if self._settings.setup
+                else ""
+            )
+            raise CheckFailed(f"The verification exited with code {verified.exit_code}.{hint}")
 
     async def _shell(self, live: LiveRun, name: str, command: str) -> int:
         log.info("$ %s", command)

@@ -40,7 +40,7 @@ class SandboxTransport(Transport):
             command = command_for(self._options, where.plan.workspace, where.plan.config)
             self._connection = where, await self._start(where, command)
             return
-        command = command_for(self._options, where.workspace, where.config)
+        command = command_for(self._options, where.folder, where.config)
         async with AsyncExitStack() as on_failure:
             live = await runloop.keep(open_run(where, command), LiveRun.abandon)
             on_failure.push_async_exit(live)

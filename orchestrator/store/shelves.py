@@ -11,7 +11,7 @@ from pathlib import Path
 
 from orchestrator.config.paths import home
 from orchestrator.errors import SandboxError
-from orchestrator.guard.files.tree import Entry
+from orchestrator.guard.files.tree import Entry, Tree, decode
 from orchestrator.store import packs
 
 
@@ -117,3 +117,6 @@ class Content:
 
     def read(self, entry: Entry) -> bytes:
         return b"".join(self.pieces(entry))
+
+    def targets(self, links: Tree) -> dict[str, str]:
+        return {path: decode(self.read(entry)) for path, entry in links.items()}

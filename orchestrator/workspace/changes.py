@@ -28,6 +28,11 @@ def changes_of(run: "RunRecord", *, unverified: bool = False) -> "Changes":
     return Changes(save_of(run, unverified=unverified), stored=True, unverified=unverified)
 
 
+def save_behind(changes: "Changes") -> Save:
+    """For this package alone. A live run keeps its content only while `changes` lives."""
+    return changes._save
+
+
 class Changes:
     """The difference between the files that went into a sandbox and those at one save."""
 
@@ -98,23 +103,30 @@ class Changes:
         branch: str | None = None,
         to: str | os.PathLike[str] | None = None,
         trust_filters: bool = False,
+        message: str | None = None,
     ) -> list[str]:
         """Make the changes in the workspace, or in the folder `to`. Returns the paths written.
 
         Edits made there since are merged. If one conflicts, nothing changes and the error names
-        it. With `branch`, the changes are committed to a new branch and no file is touched.
-        `trust_filters` lets that run the git filters that the repository's own settings name.
+        it. With `branch`, the changes are committed to that branch and no file is touched. It
+        is a new one, or one that this run or a run that it resumes has made. `message` replaces the
+        agent's words, and `trust_filters` lets the repository's own git filters run.
         """
+        if message is not None and branch is None:
+            raise ConfigError("A message is for a commit. Name its branch with --branch.")
         chosen = self._chosen(include_held)
         folder = self._save.folder if to is None else Path(os.path.realpath(to))
         if folder is None:
             if not chosen:
                 return []
-            raise ConfigError("This run had no workspace. Say where its files go with `--to DIR`.")
+            raise ConfigError(
+                "This run had no workspace, or one from a URL. Say where its files go with "
+                "`--to DIR`."
+            )
         for run_folder in () if self._unverified else self._save.lineage:
             require_kept(run_folder)
         if branch is not None:
-            return commit_to_branch(self._save, chosen, folder, branch, trust_filters)
+            return commit_to_branch(self._save, chosen, folder, branch, trust_filters, message)
         return apply_to_folder(self._save, chosen, folder, include_held)
 
     def __repr__(self) -> str:

@@ -7,9 +7,9 @@ from click.testing import CliRunner
 from orchestrator.cli import main
 
 
-def command(*arguments, env=None):
+def command(*arguments, env=None, input=None):
     arguments = list(map(str, arguments))
     done = CliRunner().invoke(
-        main, arguments, env=env, catch_exceptions=False, prog_name="orchestrator"
+        main, arguments, input, env, catch_exceptions=False, prog_name="orchestrator"
     )
     return CompletedProcess(arguments, done.exit_code, done.stdout, done.stderr)

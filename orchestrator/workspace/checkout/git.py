@@ -3,27 +3,29 @@
 A workspace's .git/config can name programs for git to run: hooks, filters, fsmonitor, a lazy
 fetch. So where the workspace's data is needed, that data alone is lent to a scratch repository,
 and the user's own configuration and variables are left out as well. Only `git_settings` points
-git at a workspace, to have settings printed.
+git at a workspace, to have settings printed, and only `network` gives it the user's credentials.
 """
 
 import os
 import subprocess
 import tempfile
-from collections.abc import Iterable, Mapping
+from collections.abc import Generator, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from subprocess import DEVNULL, PIPE
 from typing import IO, Self
 
 from orchestrator.errors import ConfigError, OrchestratorError
 from orchestrator.text import one_line
 
+Stream = IO[bytes] | int
 Files = Mapping[str, bytes | Path]
 """Each name with its content, or with the file that it is a link to."""
 
 
 class GitFailed(OrchestratorError):
-    def __init__(self, command: str, reason: str) -> None:
-        self.reason = one_line(reason, 300)
+    def __init__(self, command: str, reason: str, width: int = 300) -> None:
+        self.reason = one_line(reason, width)
         super().__init__(f"git {command} failed: {self.reason}.")
 
 
@@ -42,32 +44,52 @@ class Git:
     def using(self, **variables: str) -> "Git":
         return Git(self.folder, {**self.variables, **variables}, self.seconds)
 
-    def run(
-        self, *arguments: str, stdin: bytes | IO[bytes] = b"", stdout: IO[bytes] | None = None
-    ) -> bytes:
+    def start(
+        self,
+        arguments: Sequence[str],
+        stdin: Stream,
+        stdout: Stream,
+        stderr: Stream,
+        *,
+        apart: bool = True,
+    ) -> "subprocess.Popen[bytes]":
+        """`apart` keeps it from the terminal: Ctrl-C must not stop the save that it sets off."""
         search = filter(os.path.isabs, os.environ.get("PATH", os.defpath).split(os.pathsep))
         try:
-            done = subprocess.run(
+            return subprocess.Popen(
                 ["git", *arguments],
-                input=stdin if isinstance(stdin, bytes) else None,
-                stdin=None if isinstance(stdin, bytes) else stdin,
-                stdout=stdout or subprocess.PIPE,
-                stderr=subprocess.PIPE,
+                stdin=stdin,
+                stdout=stdout,
+                stderr=stderr,
                 cwd=self.folder,
                 env={**self.variables, "PATH": os.pathsep.join(search), "LC_ALL": "C"},
-                timeout=self.seconds,
-                start_new_session=True,  # Ctrl-C must not stop the save that it sets off
+                start_new_session=apart,
             )
         except FileNotFoundError:
             raise ConfigError(
                 "git is needed on the host to read checkouts and make patches. Install it."
             ) from None
-        except subprocess.TimeoutExpired:
-            raise GitTooSlow(arguments[0], f"it took more than {self.seconds:.0f} s") from None
-        if done.returncode:
-            reason = done.stderr.decode(errors="replace").strip().removeprefix("fatal: ")
-            raise GitFailed(arguments[0], reason or f"exit code {done.returncode}")
-        return done.stdout or b""
+
+    def run(
+        self, *arguments: str, stdin: bytes | IO[bytes] = b"", stdout: IO[bytes] | None = None
+    ) -> bytes:
+        data, source = (stdin, PIPE) if isinstance(stdin, bytes) else (None, stdin)
+        with self.start(arguments, source, stdout or PIPE, PIPE) as process:
+            try:
+                out, said = process.communicate(data, self.seconds)
+            except subprocess.TimeoutExpired:
+                raise GitTooSlow(arguments[0], f"it took more than {self.seconds:.0f} s") from None
+            finally:
+                process.kill()
+        if process.returncode:
+            reason = said.decode(errors="replace").strip().removeprefix("fatal: ")
+            raise GitFailed(arguments[0], reason or f"exit code {process.returncode}")
+        return out or b""
+
+    def stream(self, *arguments: str) -> Generator[bytes, None, None]:
+        """Its lines, for as long as they are wanted. A failure only ends them early."""
+        with self.start(arguments, DEVNULL, PIPE, DEVNULL) as process:
+            yield from process.stdout or ()
 
     def line(self, *arguments: str) -> str:
         return os.fsdecode(self.run(*arguments)).rstrip("\n")

@@ -66,9 +66,10 @@ class GitSettings:
             found[key] = str(file) if os.path.isfile(file) else ""  # git would read a device too
         return found
 
-    def person(self, role: str) -> dict[str, str]:
-        """As variables, the "AUTHOR" or "COMMITTER" of a commit made there now, and the time."""
-        git, question = _in(self.repository), ("var", f"GIT_{role}_IDENT")
+    def person(self, role: str, when: str) -> dict[str, str]:
+        """As variables, the "AUTHOR" or "COMMITTER" of a commit made there, and the time."""
+        date, question = f"GIT_{role}_DATE", ("var", f"GIT_{role}_IDENT")
+        git = _in(self.repository).using(**{date: os.environ.get(date) or when})
         try:
             answer = git.line(*question)
         except GitFailed:

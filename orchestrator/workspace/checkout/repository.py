@@ -167,6 +167,14 @@ class Repository:
                 value = packed.partition(b" %s\n" % ref)[0][-41:].strip() if ref in packed else b""
         return value.decode() if _COMMIT.fullmatch(value) else None
 
+    def branch(self) -> str | None:
+        """The branch that is checked out here."""
+        return _branch_of(self.own)
+
+    def branches_in_use(self) -> set[str | None]:
+        """Those that any of its working trees has checked out."""
+        return set(map(_branch_of, [self.common, *self.common.glob("worktrees/*")]))
+
     def objects(self, purpose: str) -> Path:
         """The object folder, once it is clear that git will find only this repository there."""
         with Root(self.common) as root:
@@ -228,6 +236,10 @@ def _list_index(files: tuple[tuple[str, bytes], ...], config: str, *more: str) -
     # Without patterns, git drops the folders that a sparse index leaves out.
     with Scratch(config, {**dict(files), "info/sparse-checkout": b"/*\n"}, seconds=30) as git:
         return tuple(git.rows("ls-files", "-z", "--sparse", *more))
+
+
+def _branch_of(git_folder: Path) -> str | None:
+    return os.fsdecode(peek(git_folder, "HEAD").strip().partition(b"ref: refs/heads/")[2]) or None
 
 
 def _hex(name: str) -> str:

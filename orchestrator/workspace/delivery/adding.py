@@ -58,19 +58,30 @@ class Adding:
         self._changes = {self.paths[path]: change for path, change in changes.items()}
         self._rules = {self._spell(path): file for path, file in rules.items()}
         self._require_addable()
-        self._filtered = self._filters()
+        self.filtered = self._filters()
 
     def trees(self, trust_filters: bool) -> tuple[str, str]:
         """The starting commit's tree with the files as they went in, and as they came back."""
-        with filtering(self._git, self._filtered, self._settings, trust_filters) as git:
+        with filtering(self._git, self.filtered, self._settings, trust_filters) as git:
             after, ignored = self._tree(git, _NEW, self._changes)
             stored = self._entries(after)
             self._require_no_new_links(stored)
             self._require_filtered_once(stored)
             before, _ = self._tree(git, _OLD, self._changes.keys() - ignored)
-        if self._filtered and not trust_filters:
+        if self.filtered and not trust_filters:
             self._require_filters_worked(self._entries(before))
         return before, after
+
+    def unlike_start(self) -> list[str]:
+        """The files that went in otherwise than the starting commit has them, or not at all."""
+        went_in = {self._way + path: entry.oid for path, entry in self._baseline.files.items()}
+        withheld = {self._way + path for path in self._baseline.withheld}
+        committed = {
+            path: entry.oid
+            for path, entry in self._committed.items()
+            if path.startswith(self._way) and path not in withheld
+        }
+        return sorted({path for path, _ in went_in.items() ^ committed.items()})
 
     def _speller(self, without: Collection[str]) -> "Speller":
         return Speller(
@@ -160,7 +171,7 @@ class Adding:
         if not paths:
             return
         files = self._files(paths)
-        expected = {path: self._filtered[path] for path in files if path in self._filtered}
+        expected = {path: self.filtered[path] for path in files if path in self.filtered}
         why = f"would be changed by the run's own {ATTRIBUTES}"
         _require_same(expected, having(git, files, "filter"), why)
         # The run may be what mends the line endings.
@@ -183,7 +194,7 @@ class Adding:
         """With the history, the sandbox can check out a file's stored form, such as cipher text."""
         converted = {
             new.oid: path
-            for path in self._filtered
+            for path in self.filtered
             if (new := self._changes[path].new) and new.size and path in stored
             if stored[path].oid != new.oid
         }
@@ -203,7 +214,7 @@ class Adding:
         """Away from the repository, a filter that finds no key may pass clear text through."""
         if idle := [
             path
-            for path, name in self._filtered.items()
+            for path, name in self.filtered.items()
             if self._settings.values.get(f"filter.{name}.smudge", "cat") != "cat"
             if (old := self._changes[path].old) and old.size and _is_file(old)
             if path in before and before[path].oid == old.oid

@@ -1,92 +1,83 @@
-"""Commits changes to a new branch of the user's repository, leaving its files and index alone.
+"""Commits changes to a branch of the user's repository, leaving its files and index alone.
 
 The commits are made in a scratch repository, so none of the user's hooks or signing programs runs.
 Theirs gains one ref and the objects that it leads to, and only once nothing is left to refuse.
 """
 
-import logging
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 
 from orchestrator.errors import ConfigError
-from orchestrator.guard.files import names
-from orchestrator.guard.files.tree import Change, ancestors
+from orchestrator.guard.files.tree import Change
 from orchestrator.store.saves import Save
-from orchestrator.text import one_line, some
+from orchestrator.text import one_line
 from orchestrator.workspace.checkout.git import Git, GitFailed
-from orchestrator.workspace.checkout.git_settings import GitSettings
 from orchestrator.workspace.checkout.repository import Repository
 from orchestrator.workspace.delivery import recovery
-from orchestrator.workspace.delivery.adding import Adding
 from orchestrator.workspace.delivery.applied import Applied
-from orchestrator.workspace.delivery.filters import no_branch
+from orchestrator.workspace.delivery.commits import Committer, require_branch_name
 from orchestrator.workspace.delivery.journal import ApplyJournal, Phase
-
-log = logging.getLogger(__name__)
 
 # Or after a power cut the branch could name objects that never reached the disk.
 _DURABLY = ("-c", "core.fsync=loose-object,reference", "-c", "core.fsyncMethod=batch")
-_UNCOMMITTED = "Record uncommitted edits"
 
 
 def commit_to_branch(
-    save: Save, changes: Mapping[str, Change], folder: Path, branch: str, trust_filters: bool
+    save: Save,
+    changes: Mapping[str, Change],
+    folder: Path,
+    branch: str,
+    trust_filters: bool,
+    message: str | None,
 ) -> list[str]:
-    """The branch starts at the commit that was checked out when the files went in, if any."""
+    """A new branch starts at the commit that was checked out when the files went in, if any."""
     repository = Repository.around(folder)
     if repository is None:
         raise ConfigError(
             f"{one_line(str(folder))} is not in a git repository. Leave out --branch."
         )
     objects = repository.objects("--branch")
-    for path in changes:
-        inner = set(save.repositories).intersection(ancestors(path))
-        if inner or any(map(names.is_git, path.split("/"))):
-            raise ConfigError(
-                f"{one_line(path)} is in a submodule or in .git, so a commit cannot hold it. "
-                "Apply the run without --branch."
-            )
-    if not changes:
+    require_branch_name(branch)
+    if not (changes or save.resumes):
         return []
-    settings = GitSettings.of(repository)
     recovery.require_whole(folder)
     Applied.read(save.run_folder, unverified=True)  # if it is damaged, say so before all else
     with repository.lent() as git:
-        _require_new(git, branch)
-        adding = Adding(git, settings, save, changes, folder)
-        before, after = adding.trees(trust_filters)
-        committed = _differences(git, before, after, adding.paths)
-        if unseen := changes.keys() - committed:
-            log.warning("Not committed, as git ignores it or sees no change: %s.", some(unseen))
-        if not committed:
+        committer = Committer(git, repository, save, changes, folder)
+        tip = _tip(git, branch)
+        if tip and not committer.made(tip):
+            raise ConfigError(
+                f"The branch {branch!r} exists already, and does not end in a commit of this run "
+                "or of one that it resumes. Choose another name."
+            )
+        made = committer.commit(tip, message, trust_filters)
+        if made.tip is None:
             return []
-
-        author = git.using(**settings.person("AUTHOR"), **settings.person("COMMITTER"))
-        parent = ["-p", adding.start] if adding.start else []
-        # Uncommitted edits to these files get a commit of their own, so the last is the run's.
-        if before != adding.start_tree:
-            parent = ["-p", author.line("commit-tree", before, *parent, "-m", _UNCOMMITTED)]
-        message = f"Apply sandbox run {save.run_folder.name}"
-        tip = author.line("commit-tree", after, *parent, "-m", message)
-
+        if tip and branch in repository.branches_in_use():
+            raise ConfigError(
+                f"The branch {branch!r} is checked out, and its files would not follow a new "
+                "commit. Switch to another branch first."
+            )
         with tempfile.TemporaryFile() as pack:
-            wanted = f"{tip}\n^{adding.start}\n" if adding.start else f"{tip}\n"
+            had = tip or committer.adding.start
+            wanted = f"{made.tip}\n^{had}\n" if had else f"{made.tip}\n"
             git.run("pack-objects", "--revs", "--stdout", stdin=wanted.encode(), stdout=pack)
             pack.seek(0)
             theirs = git.using(GIT_OBJECT_DIRECTORY=str(objects))
             theirs.run(*_DURABLY, "unpack-objects", stdin=pack)
-        _make_branch(git, ApplyJournal(folder, save.run_folder, branch=branch, commit=tip))
-    return committed
+        journal = ApplyJournal(folder, save.run_folder, branch=branch, commit=made.tip)
+        _make_branch(git, journal, tip or "")
+    return made.paths
 
 
-def _make_branch(git: Git, journal: ApplyJournal) -> None:
-    """Git makes a ref in one step. The journal is for the run's record of it."""
+def _make_branch(git: Git, journal: ApplyJournal, before: str) -> None:
+    """Git moves a ref in one step. The journal is for the run's record of it."""
     ref = f"refs/heads/{journal.branch}"
     with recovery.turn(journal.folder):
         journal.write()
         try:
-            git.run(*_DURABLY, "update-ref", "--no-deref", ref, journal.commit, "")
+            git.run(*_DURABLY, "update-ref", "--no-deref", ref, journal.commit, before)
         except GitFailed:
             journal.remove()
             raise
@@ -94,19 +85,7 @@ def _make_branch(git: Git, journal: ApplyJournal) -> None:
         recovery.finish(journal, None)
 
 
-def _require_new(git: Git, branch: str) -> None:
-    try:
-        git.run("check-ref-format", "--branch", branch)
-    except GitFailed:
-        raise ConfigError(f"{branch!r} is not a valid name for a branch. Choose another.") from None
-    if git.run("for-each-ref", f"refs/heads/{branch}"):
-        raise ConfigError(f"The branch {branch!r} exists already. Choose another name.")
-
-
-def _differences(git: Git, before: str, after: str, paths: Mapping[str, str]) -> list[str]:
-    """A file put in a folder's place would take with it what the sandbox was never given."""
-    listed = set(git.rows("diff-tree", "-r", "-z", "--name-only", before, after))
-    if lost := listed.difference(paths.values()):
-        why = f"it would delete {some(lost)}, which the sandbox was not given"
-        raise no_branch(why, "Resume the run and have it use another name.")
-    return [path for path, in_git in paths.items() if in_git in listed]
+def _tip(git: Git, branch: str) -> str | None:
+    """Refs below the name are listed too, and with them there can be no such branch."""
+    row = git.line("for-each-ref", "--format=%(objectname) %(refname)", f"refs/heads/{branch}")
+    return row.removesuffix(f" refs/heads/{branch}") or None

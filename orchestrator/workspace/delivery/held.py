@@ -1,9 +1,7 @@
 """Gives the screening guard its facts, and keeps back every change that it asks about."""
 
-import os
-
 from orchestrator.guard.files import links, screening
-from orchestrator.guard.files.tree import LINK, Change, Tree
+from orchestrator.guard.files.tree import LINK, Change
 from orchestrator.store.baseline import Baseline
 from orchestrator.store.shelves import Content
 
@@ -18,18 +16,15 @@ def held_back(
     if not changes:
         return {}
 
-    def targets(tree: Tree) -> dict[str, str]:
-        return {path: os.fsdecode(content.read(entry)) for path, entry in tree.items()}
-
     went_in = screening.WentIn(
         spellings=baseline.spellings,
         parents=baseline.parents,
         folders=baseline.folders,
         unseen=[*baseline.withheld, *baseline.ignored],
-        links=targets(baseline.links),
+        links=content.targets(baseline.links),
         pointers=baseline.pointers,
     )
     made = {path: new for path, (_, new) in changes.items() if new and new.mode == LINK}
-    new_links = targets(made) if len(made) <= links.MAX_LINKS else {}
+    new_links = content.targets(made) if len(made) <= links.MAX_LINKS else {}
     held = screening.screen(went_in, changes, new_links, secrets)
     return {path: verdict.reason for path, verdict in held.items()}

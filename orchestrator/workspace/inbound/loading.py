@@ -63,6 +63,7 @@ class Workspace:
     ) -> None:
         baseline = source.baseline
         self.withheld, self.file_count = baseline.withheld, len(baseline.files)
+        self.baseline_commit = baseline.commit
         self.leftovers = leftovers
         """What cached set-up made here. It is no part of the changes."""
         self.resumes = [run.name for run in source.earlier.lineage] if source.earlier else []

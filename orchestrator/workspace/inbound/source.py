@@ -13,16 +13,20 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Self
 
+from anyio.from_thread import check_cancelled
+
 from orchestrator.config import SandboxConfig
 from orchestrator.config.paths import home
 from orchestrator.config.workspace import WorkspaceSettings
 from orchestrator.errors import ConfigError
 from orchestrator.guard.files.rules import ALWAYS_IGNORED
 from orchestrator.guard.files.tree import Tree
+from orchestrator.guard.remote import Remote
 from orchestrator.store import claims, disk, packs, shelves
 from orchestrator.store.baseline import Baseline
 from orchestrator.store.saves import Save
 from orchestrator.text import one_line, some
+from orchestrator.workspace.checkout import mirror
 from orchestrator.workspace.checkout.git import GitFailed, Scratch
 from orchestrator.workspace.checkout.repository import peek
 from orchestrator.workspace.inbound import near_misses
@@ -40,12 +44,22 @@ class Source:
     """Any number of sandboxes may be loaded from one."""
 
     folder: Path | None
+    """None for files that came from a URL."""
     baseline: Baseline
     name: str | None = None
     """The baseline's name in the store. None for a sandbox that starts empty."""
     earlier: Save | None = None
     """The save that a resumed run carries on from."""
     claim: claims.Claim | None = field(default=None, repr=False)
+
+    @classmethod
+    def of(cls, workspace: Path | Remote | None, config: SandboxConfig) -> Self:
+        """Call it in a worker thread, whose cancellation stops a fetch."""
+        if not isinstance(workspace, Remote):
+            return cls.scan(workspace, config)
+        with mirror.checked_out(workspace, config.workspace, None, check_cancelled) as folder:
+            mirror.warn_of_gaps(folder)
+            return replace(cls.scan(folder, config), folder=None)
 
     @classmethod
     def scan(cls, folder: Path | None, config: SandboxConfig) -> Self:
@@ -76,12 +90,16 @@ class Source:
                 f"Run {run_folder.name} ended before its first save, so there is nothing to "
                 "resume. Start it again; a shorter workspace.save_every saves sooner."
             )
+        return cls.of_save(save, config)
+
+    @classmethod
+    def of_save(cls, save: Save, config: SandboxConfig) -> Self:
         if save.baseline is None:
             return replace(cls.scan(None, config), earlier=save)
         with disk.storing(), ExitStack() as unless_done:
             claim = claims.Claim()
             unless_done.callback(claim.release)
-            claim.keep(claims.needed_by(run_folder))
+            claim.keep(claims.needed_by(save.run_folder))
             baseline = Baseline.stored(save.baseline)
             unless_done.pop_all()
         return cls(save.folder, baseline, save.baseline, save, claim)

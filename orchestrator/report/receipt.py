@@ -1,0 +1,182 @@
+"""A run's receipt, version 1: what its audit trail says of its patch, as a signed statement.
+
+A resumed run's patch is also the work of the runs before it, so their facts are in it too. It
+names no folder of the host's, and holds no prompt.
+"""
+
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
+
+from orchestrator.errors import ConfigError, OrchestratorError
+from orchestrator.guard import dsse
+from orchestrator.guard.verdict import Denied
+from orchestrator.guard.verification import standing
+from orchestrator.records import keys
+from orchestrator.records.runs import RunRecord
+from orchestrator.records.soundness import Unverified
+from orchestrator.records.verify import read_events, verify
+from orchestrator.records.wording import command_in_words, count, money
+from orchestrator.text import some
+from orchestrator.workspace.changes import changes_of, save_behind
+from orchestrator.workspace.delivery.commits import notes_of
+
+STATEMENT = "https://in-toto.io/Statement/v1"
+PREDICATE = "urn:sandbox-orchestrator:receipt:v1"
+
+Json = dict[str, Any]
+
+_STATES = {
+    "passed": "passed, in a fresh sandbox that the agent never touched",
+    "failed": "FAILED",
+    "stale": "none of this patch: the files changed afterwards",
+    "none": "none was asked for",
+}
+
+
+def statement(run: RunRecord) -> Json:
+    changes = changes_of(run)
+    save, patch = save_behind(changes), changes.sha256
+    own = _run(run.folder)
+    if own.get("status") is None:
+        raise ConfigError(
+            f"Run {run.id} is {run.status}, and only one that has ended has sealed its patch. "
+            "Wait for it, or end it with `orchestrator resume`."
+        )
+    ended = [event["data"] for event in read_events(run.folder, "verify.ended")]
+    state, checks = standing(ended, patch)
+    commits = [commit for commit, note in notes_of(run.folder).items() if note.get("exact")]
+    return {
+        "_type": STATEMENT,
+        "subject": [
+            {"name": "patch", "digest": {"sha256": patch}},
+            *({"name": "commit", "digest": {"gitCommit": commit}} for commit in commits),
+        ],
+        "predicateType": PREDICATE,
+        "predicate": {
+            "base": {
+                "repository": run.remote and run.remote.url,
+                "commit": save.head,
+                "baselineSha256": save.baseline,
+            },
+            "patch": {"files": len(save.changes) - len(save.held), "heldFiles": len(save.held)},
+            "verification": {"state": state, "checks": [*map(_check, checks)]},
+            "run": own,
+            "earlierRuns": [*map(_run, save.lineage[1:])],
+        },
+    }
+
+
+def signed(stated: Json) -> str:
+    key = keys.signing_key()
+    return dsse.seal(stated, keys.id_of(key.public_key()), key.sign)
+
+
+def opened(data: bytes, trusted: Iterable[Ed25519PublicKey]) -> Json:
+    def is_genuine(key_id: str, signature: bytes, message: bytes) -> bool:
+        return keys.is_genuine((k for k in trusted if keys.id_of(k) == key_id), signature, message)
+
+    try:
+        stated = dsse.unseal(data, is_genuine)
+    except Denied as why:
+        raise OrchestratorError(f"The receipt does not verify. {why}") from None
+    if (stated.get("_type"), stated.get("predicateType")) != (STATEMENT, PREDICATE):
+        raise ConfigError("The receipt is genuine, but from a newer release. Upgrade to read it.")
+    return stated
+
+
+def digests(stated: Json, kind: str) -> list[str]:
+    return [each["digest"][kind] for each in stated["subject"] if kind in each["digest"]]
+
+
+def in_words(stated: Json) -> list[tuple[str, str]]:
+    """Its facts, for a terminal or a pull request. The values are untrusted."""
+    facts = stated["predicate"]
+    own, base, patch, verification = (facts[k] for k in ("run", "base", "patch", "verification"))
+    runs = [run for run in (own, *facts["earlierRuns"]) if "auditTrail" in run]
+    unknown = len(facts["earlierRuns"]) + 1 - len(runs)
+    more = f", besides {count(unknown, 'removed run')}" if unknown else ""
+    hosts = {host for run in runs for host in run["hostsReached"]}
+    rows = [("Verification", _STATES[verification["state"]])]
+    for check in verification["checks"]:
+        ending = "cut short" if check["exitCode"] is None else f"exit code {check['exitCode']}"
+        rows += [
+            ("Command", f"{command_in_words(check['argv'])} ({ending})"),
+            ("Protected", ", ".join(check["protect"]) or "nothing"),
+            ("Changed there, and so not verified", some(check["protectedChanges"])),
+        ]
+    held = f", and {patch['heldFiles']:,} held back" if patch["heldFiles"] else ""
+    rows += [
+        ("Base", " at ".join(filter(None, [base["repository"], base["commit"]]))),
+        ("Patch", f"sha256:{digests(stated, 'sha256')[0]} ({count(patch['files'], 'file')}{held})"),
+        ("Commit", ", ".join(digests(stated, "gitCommit"))),
+        ("Run", f"{own['id']} ({own['status']})"),
+        ("Resumes", ", ".join(run["id"] for run in facts["earlierRuns"])),
+        ("Image", own["isolation"]["imageDigest"]),
+        ("Isolation", "{runtime} on {backend}, seccomp {seccomp}".format_map(own["isolation"])),
+        ("Policy", own["policy"]["sha256"] and f"sha256:{own['policy']['sha256']}"),
+        ("Hosts reached", (some(hosts) or "none but the model's") + more),
+        ("Metered cost", money(sum(run["costUsd"] for run in runs)) + more),
+        ("Audit trail", "sha256:{sha256} ({events:,} events)".format_map(own["auditTrail"])),
+    ]
+    return [(label, value) for label, value in rows if value]
+
+
+def _run(folder: Path) -> Json:
+    if not folder.is_dir():
+        return {"id": folder.name}
+    verdict, head = verify(folder, run=folder.name)
+    if head is None:
+        raise Unverified(folder.name, f"Its audit trail does not verify: {verdict.reason}")
+    last: dict[str, Json] = {}
+    hosts, models, cost, denied = set(), set(), 0.0, 0
+    for event in read_events(folder):
+        kind, data = event["kind"], event["data"]
+        last[kind] = event
+        if kind == "network.request" and data["decision"] == "allow":
+            hosts.add(f"{data['host']}:{data['port']}")
+        elif kind == "model.reply":
+            cost += data["cost_usd"]
+            models.add(data["model"])
+        denied += data.get("decision") == "deny"
+    ready, ended, setup = (
+        last.get(kind, {}).get("data", {}) for kind in ("sandbox.ready", "run.ended", "setup.used")
+    )
+    return {
+        "id": folder.name,
+        "status": ended.get("status"),
+        "principal": last["run.started"]["principal"],
+        "startedOn": last["run.started"]["time"],
+        "finishedOn": last.get("run.ended", {}).get("time"),
+        "isolation": _isolation(ready) | {"network": ready.get("network")},
+        "setupSha256": setup.get("sha256"),
+        "policy": {
+            "sha256": ready.get("policy_sha256"),
+            "configSha256": ready.get("config_sha256"),
+            "denials": denied,
+        },
+        "hostsReached": sorted(hosts),
+        "models": sorted(filter(None, models)),
+        "costUsd": ended.get("cost_usd") or round(cost, 6),
+        "auditTrail": {"sha256": head.hash, "events": head.events, "sealed": head.sealed},
+    }
+
+
+def _check(ended: Mapping[str, Any]) -> Json:
+    return {
+        "argv": ended["argv"],
+        "protect": ended["protect"],
+        "passed": ended["passed"],
+        "exitCode": ended["exit_code"],
+        "protectedChanges": ended.get("protected_changes", []),
+        "protectedChangeCount": ended.get("protected_count", 0),
+        "isolation": _isolation(ended.get("isolation", {})),
+        "setupSha256": ended.get("setup_sha256"),
+    }
+
+
+def _isolation(data: Mapping[str, Any]) -> Json:
+    facts = {key: data.get(key) for key in ("backend", "runtime", "gvisor", "seccomp", "image")}
+    return facts | {"imageDigest": data.get("image_digest")}
