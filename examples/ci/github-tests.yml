@@ -1,4 +1,4 @@
-# Save as .github/workflows/agent.yml. GitHub's Linux runners come with a Docker engine.
+# Save as .github/workflows/agent-tests.yml. GitHub's Linux runners come with a Docker engine.
 name: Agent tests
 on: [push, pull_request]
 permissions:
