@@ -16,6 +16,7 @@ from orchestrator import SandboxConfig
 from orchestrator.cli import main
 from scripts import write_reference
 from tests.support.agents import bash
+from tests.support.forges import GitHub
 
 ROOT = Path(__file__).parents[2]
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
@@ -49,6 +50,16 @@ def project(script, tmp_path, monkeypatch):
     return folder
 
 
+@pytest.fixture
+def forge(project, tmp_path, monkeypatch):
+    """With the same project on it."""
+    with GitHub(tmp_path / "forge") as server:
+        server.commit("main", {file.name: file.read_text() for file in project.glob("repo/*.py")})
+        for name, value in server.environment.items():
+            monkeypatch.setenv(name, value)
+        yield server
+
+
 def run(*command):
     done = subprocess.run(command, input="", capture_output=True, text=True)
     assert done.returncode == 0, f"{command[-1]}\n{done.stdout}{done.stderr}"
@@ -76,9 +87,10 @@ def test_programs(page, project):
 
 @pytest.mark.engine
 @pytest.mark.parametrize("page", each(commands))
-def test_commands(page, project, state_folder):
+def test_commands(page, project, state_folder, forge):
     (project / "config.toml").write_text("".join(blocks(page, "toml")[:1]))
     for line in commands(page):
+        line = line.replace("https://git.example.com/acme/app.git", forge.url)
         if SET_UP.match(line):
             _, group, name, *arguments = shlex.split(line, comments=True)
             main.get_command(click.Context(main), group).commands[name].make_context(
