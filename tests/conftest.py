@@ -12,6 +12,9 @@ from hypothesis.internal.conjecture import providers
 for name in [name for name in os.environ if name.startswith(("ANTHROPIC_", "CLAUDE"))]:
     del os.environ[name]
 
+# A test with a home folder of its own need not compile the secret scanner's rules again.
+os.environ.setdefault("XDG_CACHE_HOME", os.path.expanduser("~/.cache"))
+
 if os.environ.get("ORCHESTRATOR_BACKEND") != "kubernetes":
     collect_ignore = ["kubernetes/cluster"]
 

@@ -5,8 +5,6 @@ from __future__ import annotations
 import functools
 import sys
 from collections.abc import Mapping
-from contextlib import nullcontext
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -72,14 +70,12 @@ def _configured(
     config: SandboxConfig, arguments: Mapping[str, Any], file: str | None, allowed: bool
 ) -> SandboxConfig:
     from orchestrator.project import devcontainer, devcontainer_context
-    from orchestrator.run.plan import workspace_of
-    from orchestrator.workspace.checkout.mirror import checked_out
+    from orchestrator.run.plan import on_disk, workspace_of
     from orchestrator.workspace.nofollow import open_folder
 
     if not (named := workspace_of(arguments["workspace"])):
         raise ConfigError("--devcontainer reads a file of the workspace. Add --workspace DIR.")
-    files = nullcontext(named) if isinstance(named, Path) else checked_out(named, config.workspace)
-    with files as folder, open_folder(folder) as root:
+    with on_disk(named, config) as folder, open_folder(folder) as root:
         path = devcontainer.named(root, folder, file) if file else devcontainer.find(root)
         taken = devcontainer.read(root, path, has_image=bool(config.image))
         output.note(f"Using {one_line(path)}.")

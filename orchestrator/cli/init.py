@@ -10,7 +10,7 @@ from orchestrator.errors import ConfigError
 @click.argument("file", type=click.Path(readable=False), required=False)
 @click.option(
     "--workspace",
-    metavar="DIR",
+    metavar="DIR|URL",
     help="Write this project's set-up steps and check instead. Default file: ./orchestrator.toml.",
 )
 @click.option("--schema", is_flag=True, help="Print the config's JSON Schema instead.")
@@ -31,11 +31,14 @@ def init(file: str | None, workspace: str | None, schema: bool) -> None:
     else:
         from orchestrator.config.root import SandboxConfig
         from orchestrator.project.draft import draft
+        from orchestrator.run.plan import on_disk, workspace_of
 
         path = Path(file or "orchestrator.toml").expanduser()
-        text = draft(Path(workspace).expanduser(), SandboxConfig.load().workspace)
+        config = SandboxConfig.load()
+        with on_disk(workspace_of(workspace) or Path(), config) as folder:
+            text = draft(folder, config.workspace)
         advice = f" Read it, then use it with --config {shlex.quote(str(path))}."
-        if path.resolve().is_relative_to(Path(workspace).expanduser().resolve()):
+        if path.resolve().is_relative_to(folder.resolve()):
             advice += (
                 " It is in the workspace, where a patch or a pull can change it, and a config can "
                 "run commands on this host: move it out, or review every change to it."

@@ -15,6 +15,7 @@ from orchestrator.guard import dsse
 from orchestrator.guard.verdict import Denied
 from orchestrator.guard.verification import standing
 from orchestrator.records import keys
+from orchestrator.records.attempts import Race
 from orchestrator.records.runs import RunRecord
 from orchestrator.records.soundness import Unverified
 from orchestrator.records.verify import read_events, verify
@@ -99,6 +100,7 @@ def in_words(stated: Json) -> list[tuple[str, str]]:
     unknown = len(facts["earlierRuns"]) + 1 - len(runs)
     more = f", besides {count(unknown, 'removed run')}" if unknown else ""
     hosts = {host for run in runs for host in run["hostsReached"]}
+    others = sum(run["attempts"] - 1 for run in runs)
     rows = [("Verification", _STATES[verification["state"]])]
     for check in verification["checks"]:
         ending = "cut short" if check["exitCode"] is None else f"exit code {check['exitCode']}"
@@ -114,6 +116,7 @@ def in_words(stated: Json) -> list[tuple[str, str]]:
         ("Commit", ", ".join(digests(stated, "gitCommit"))),
         ("Run", f"{own['id']} ({own['status']})"),
         ("Resumes", ", ".join(run["id"] for run in facts["earlierRuns"])),
+        ("Other attempts", f"{others}, whose cost and hosts are not counted" if others else ""),
         ("Image", own["isolation"]["imageDigest"]),
         ("Isolation", "{runtime} on {backend}, seccomp {seccomp}".format_map(own["isolation"])),
         ("Policy", own["policy"]["sha256"] and f"sha256:{own['policy']['sha256']}"),
@@ -147,6 +150,7 @@ def _run(folder: Path) -> Json:
     return {
         "id": folder.name,
         "status": ended.get("status"),
+        "attempts": len(race.runs) if (race := Race.read(folder)) else 1,
         "principal": last["run.started"]["principal"],
         "startedOn": last["run.started"]["time"],
         "finishedOn": last.get("run.ended", {}).get("time"),

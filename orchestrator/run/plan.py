@@ -3,6 +3,7 @@
 import logging
 import os
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from os import PathLike
 from pathlib import Path
@@ -17,6 +18,7 @@ from orchestrator.records.runs import RunRecord, RunStore
 from orchestrator.run import inheritance
 from orchestrator.store.claims import require_content
 from orchestrator.tasks import in_thread
+from orchestrator.workspace.checkout.mirror import checked_out
 from orchestrator.workspace.delivery.applied import not_applied
 from orchestrator.workspace.delivery.sealed import checked_save, save_of
 
@@ -89,6 +91,13 @@ def workspace_of(named: str | PathLike[str] | None) -> Path | Remote | None:
     return remote or workspace_folder(named)
 
 
+def on_disk(workspace: Path | Remote, config: SandboxConfig) -> AbstractContextManager[Path]:
+    """To read its files outside a run. Blocks."""
+    if isinstance(workspace, Path):
+        return nullcontext(workspace)
+    return checked_out(workspace, config.workspace)
+
+
 def folder_of(workspace: Path | Remote | None) -> Path | None:
     return workspace if isinstance(workspace, Path) else None
 
@@ -100,7 +109,7 @@ def workspace_folder(named: str | PathLike[str] | None) -> Path | None:
     if not folder.is_dir():
         if isinstance(named, str) and Remote.parse(named):
             raise ConfigError("A git URL cannot stand for a folder here. Use `Sandbox` or `run`.")
-        raise ConfigError(f"The workspace {folder} is not a folder. Name the project's folder.")
+        raise ConfigError(f"The workspace {folder} is not a folder. Name one, or a git URL.")
     return folder
 
 

@@ -70,6 +70,21 @@ def test_a_name_in_the_url_leaves_the_password_to_the_users_helper(forge):
     assert files_at(forge.url.replace("//", "//me@"))
 
 
+def test_the_users_own_ssh_and_shorthands(forge, home, monkeypatch):
+    ssh = Program(f'#!/bin/sh\necho "$@" >> ~/asked; cd {forge.folder}; eval "$2"\n'.encode())
+    monkeypatch.setenv("GIT_SSH_COMMAND", str(write(home, {"bin/connect": ssh}) / "bin/connect"))
+    monkeypatch.setenv("GIT_SSH_VARIANT", "simple")
+    my_git(home, "config", "--global", "url.git@git.example.com:acme/.insteadOf", "work:")
+    assert files_at("work:app.git#main").keys() == FILES.keys()
+    assert (home / "asked").read_text() == "git@git.example.com git-upload-pack 'acme/app.git'\n"
+
+
+def test_init_reads_a_url(forge, tmp_path):
+    forge.commit("main", {"requirements.txt": "six\n"})
+    assert command("init", "--workspace", forge.url, tmp_path / "c.toml").returncode == 0
+    assert "requirements.txt" in (tmp_path / "c.toml").read_text()
+
+
 def test_nothing_that_the_repository_supplies_runs(forge, home, tmp_path, caplog):
     mark, clone = tmp_path / "ran", tmp_path / "clone"
     for key, value in {

@@ -63,6 +63,7 @@ def test_an_issue_becomes_a_verified_pull_request(kind, job, script, tmp_path):
     (request,) = forge.requests
     assert (request.title, request.head) == ("Divide the tax by 100", "agent/7-1")
     assert "Closes #7" in request.body
+    assert "**Other attempts:** `1," in request.body
     assert ISSUE in model.requests[0].prompt
     assert not (tmp_path / "ran").exists()
     assert 'id="attempts"' in (tmp_path / "report.html").read_text()

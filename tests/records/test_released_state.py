@@ -69,6 +69,12 @@ def test_settings_runs_and_batch_results(released, script, cli, tmp_path):
     assert model.requests[-1].tool_results[-1] == "one\ntwo"
     now("apply", run, "--branch", "agent")
     assert git(repo, "show", "agent:notes").split() == ["one", "two"]
+    git(tmp_path, "clone", "--bare", "--single-branch", repo, "remote.git")
+    now("push", run, "--branch", "pushed", "--remote", tmp_path / "remote.git")
+    assert git(tmp_path / "remote.git", "show", "pushed:notes").split() == ["one", "two"]
+    (tmp_path / "receipt").write_text(now("receipt", run))
+    (tmp_path / "patch").write_text(patch)
+    assert "runc" in now("receipt", "verify", tmp_path / "receipt", "--patch", tmp_path / "patch")
 
 
 def test_its_state_is_guarded_and_can_be_rebuilt(released, script, state_folder, tmp_path):
