@@ -21,7 +21,13 @@ from orchestrator.workspace.checkout import mirror
 from orchestrator.workspace.checkout.git import Scratch
 from orchestrator.workspace.checkout.network import Network
 from orchestrator.workspace.delivery import commits, message
-from orchestrator.workspace.delivery.push import Destination, Pushed, push, remote_of, repository_of
+from orchestrator.workspace.delivery.push import (
+    Destination,
+    Push,
+    prepared,
+    remote_of,
+    repository_of,
+)
 from orchestrator.workspace.delivery.secrets import secrets_in_changes
 
 if TYPE_CHECKING:
@@ -45,7 +51,8 @@ class Request:
 @dataclass(frozen=True)
 class Delivered:
     remote: str
-    pushed: Pushed
+    commit: str
+    base: str | None
     url: str | None
     """The pull request's."""
 
@@ -54,50 +61,71 @@ def deliver(config: SandboxConfig, run: RunRecord, changes: Changes, asked: Requ
     commits.require_branch_name(asked.branch)
     if asked.note is not None and not asked.pr:
         raise ConfigError("--note is for a pull request. Add --pr.")
-    if (fault := _fault(run)) and not asked.allow_failed:
-        raise OrchestratorError(f"Nothing was pushed: {fault}. To push it, add --allow-failed.")
+    verification = receipt.statement(run)["predicate"]["verification"]
+    fault = _accepted(_fault(run, verification["state"]), asked)
     save, remote = save_behind(changes), _remote(run, changes, asked.remote)
     forge = _forge(remote, config) if asked.pr else None
+    held = list(save.held) if asked.include_held else []
     chosen = {p: c for p, c in save.changes.items() if asked.include_held or p not in save.held}
-    if not asked.include_held:  # the host may know more now than when the run saved
-        known = redactor_for(config.policy).including(forge.token if forge else "")
-        if found := secrets_in_changes(chosen, save.content, known):
-            raise OrchestratorError(
-                f"Nothing was pushed: {some(found)}. Resume the run to have that taken out, or "
-                "add --include-held."
-            )
     to = Destination(remote, asked.branch, asked.base, needs_base=asked.pr)
     origin = run.remote and (remote if remote.url == run.remote.url else run.remote)
-    with (
-        mirror.checked_out(origin, config.workspace, save.head) if origin else nullcontext()
-    ) as checkout:
-        pushed = push(save, chosen, checkout or save.folder, to, asked.message)
-    said = "Pushed %s to %s at %s." if pushed.is_new else "%s is already on %s at %s."
-    log.info(said, pushed.commit[:12], to.branch, remote.url)
-    as_screened = len(chosen) == len(save.changes) - len(save.held)
-    if origin and as_screened and pushed.whole:
-        commits.note(run.folder, pushed.commit, exact=True)
+    files = mirror.checked_out(origin, config.workspace, save.head) if origin else nullcontext()
+    with files as at, prepared(save, chosen, at or save.folder, to, asked.message) as push:
+        if not asked.include_held:
+            _require_no_secret(push, save, config, forge)
+        if push.altered and verification["state"] == "passed":
+            why = f"git ignores or converts {some(push.altered)}, so the commit is not what passed"
+            fault = fault or _accepted(why, asked)
+        if push.send:
+            push.send()
+    said = "Pushed %s to %s at %s." if push.send else "%s is already on %s at %s."
+    log.info(said, push.commit[:12], to.branch, remote.url)
+    if exact := bool(origin and not held and not push.altered):
+        commits.note(run.folder, push.commit, exact=True)
+
+    doubts = {
+        "Pushed although": fault,
+        "Held files, pushed but not verified": some(held),
+        "Files that the run had unlike the base": some(push.unlike),
+    }
+    protected = {path for check in verification["checks"] for path in check["protectedChanges"]}
+    for label, value in {**doubts, "Protected, so pushed unverified": some(protected)}.items():
+        if value:
+            log.warning("%s: %s.", label, value)
     if not forge:
-        return Delivered(remote.url, pushed, None)
+        return Delivered(remote.url, push.commit, push.base, None)
     if asked.note is not None:
-        commits.note(run.folder, pushed.commit, note=asked.note)
-    doubts = [
-        ("Warning", fault and f"pushed although {fault}"),
-        ("Held files, pushed but not verified", "" if as_screened else some(list(save.held))),
-        ("Files that the run had unlike the base", some(pushed.unlike)),
-    ]
-    opened = forge.propose(_proposal(run, save, to.branch, pushed, doubts, draft=bool(fault)))
+        commits.note(run.folder, push.commit, note=asked.note)
+    facts = doubts | ({} if exact else {"Written for commit": push.commit})
+    opened = forge.propose(_proposal(run, save, to.branch, push, facts, draft=bool(fault)))
     log.info("%s the pull request.", "Opened" if opened.is_new else "Updated")
-    return Delivered(remote.url, pushed, opened.url)
+    return Delivered(remote.url, push.commit, push.base, opened.url)
 
 
-def _fault(run: RunRecord) -> str:
-    state = receipt.statement(run)["predicate"]["verification"]["state"]
-    if state == "failed":
-        return f"run {run.id} failed its verification"
-    if state == "stale":
-        return f"the files of run {run.id} changed after its verification"
+def _fault(run: RunRecord, verification: str) -> str:
+    if verification == "failed":
+        return f"the patch of run {run.id} failed its verification"
+    if verification == "stale":
+        return f"the patch of run {run.id} changed after its verification"
     return "" if run.status is Status.DONE else f"run {run.id} ended as {run.status}"
+
+
+def _accepted(fault: str, asked: Request) -> str:
+    if fault and not asked.allow_failed:
+        raise OrchestratorError(f"Nothing was pushed: {fault}. To push it, add --allow-failed.")
+    return fault
+
+
+def _require_no_secret(
+    push: Push, save: Save, config: SandboxConfig, forge: "Forge | None"
+) -> None:
+    """The host may know more than when the run saved, and the remote less than the folder."""
+    known = redactor_for(config.policy).including(forge.token if forge else "")
+    if found := secrets_in_changes(push.published, save.content, known):
+        raise OrchestratorError(
+            f"Nothing was pushed: {some(found)}. Resume the run to have that taken out, or add "
+            "--include-held."
+        )
 
 
 def _remote(run: RunRecord, changes: Changes, named: str | None) -> Remote:
@@ -123,24 +151,24 @@ def _proposal(
     run: RunRecord,
     save: Save,
     branch: str,
-    pushed: Pushed,
-    doubts: list[tuple[str, str]],
+    push: Push,
+    facts: dict[str, str],
     draft: bool,
 ) -> "Proposal":
+    """It keeps the note of an earlier push, unless this one has its own."""
     from orchestrator.forge import Proposal
 
-    """It keeps the note of an earlier push, unless this one has its own."""
     runs, stated = save.lineage[::-1], receipt.statement(run)
-    known = {commit: facts for each in runs for commit, facts in commits.notes_of(each).items()}
-    notes = [known[each]["note"] for each in pushed.subjects if "note" in known.get(each, {})]
-    assert pushed.base is not None
+    known = {commit: note for each in runs for commit, note in commits.notes_of(each).items()}
+    notes = [known[each]["note"] for each in push.subjects if "note" in known.get(each, {})]
+    assert push.base is not None
     return Proposal(
         branch=branch,
-        base=pushed.base,
-        title=next(iter(pushed.subjects.values())),
+        base=push.base,
+        title=next(iter(push.subjects.values())),
         note=notes[-1] if notes else "",
         summary=message.summary(runs),
-        facts=[*((k, v) for k, v in doubts if v), *receipt.in_words(stated)],
+        facts=[*((k, v) for k, v in facts.items() if v), *receipt.in_words(stated)],
         receipt=receipt.signed(stated),
         draft=draft,
     )

@@ -37,7 +37,8 @@ def list_files(title: str, files: Sequence[str]) -> None:
         output.note(one_line(f"{title} ({len(files)}): {', '.join(files)}", 300))
 
 
-def next_steps(run_id: str, plan: "Plan") -> None:
+def next_steps(run_id: str, plan: "Plan", *, done: bool = True) -> None:
     then = f"apply {run_id}" + ("" if plan.folder else " --to DIR")
-    then = f"push {run_id} --branch NAME --pr" if plan.remote else then
+    if plan.remote:
+        then = f"push {run_id} --branch NAME --pr" if done else f"resume {run_id} PROMPT"
     output.note(f"Next: orchestrator diff {run_id}, then orchestrator {then}")

@@ -9,7 +9,7 @@ import click
 from orchestrator.cli import output
 from orchestrator.cli.changes import include_held_flag, list_held, load, message_option
 from orchestrator.cli.options import json_flag, run_argument, with_config
-from orchestrator.text import one_line, some
+from orchestrator.text import one_line
 
 if TYPE_CHECKING:
     from orchestrator.config import SandboxConfig
@@ -36,15 +36,10 @@ def push(config: SandboxConfig, run: str, as_json: bool, **how: Any) -> None:
     record, changes = load(config, run, unverified=False)
     request = Request(**how)
     done = deliver(config, record, changes, request)
-    pushed = done.pushed
-    if pushed.unlike:
-        output.note(
-            f"The run began with files unlike its commit's: {some(pushed.unlike)}.", "yellow"
-        )
     if not request.include_held:
         list_held(changes, "Held, and not pushed")
     if as_json:
         facts = {"run_id": record.id, "remote": done.remote, "branch": request.branch}
-        output.print_json(facts | {"commit": pushed.commit, "base": pushed.base, "url": done.url})
+        output.print_json(facts | {"commit": done.commit, "base": done.base, "url": done.url})
     else:
-        output.result(one_line(done.url or pushed.commit))
+        output.result(one_line(done.url or done.commit))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import IO, TYPE_CHECKING
+from typing import IO, TYPE_CHECKING, Any
 
 import click
 
@@ -53,6 +53,11 @@ def show(config: SandboxConfig, run: str) -> None:
 @click.option("--patch", type=click.File("rb"), metavar="FILE", help="It must be of this patch.")
 @click.option("--commit", metavar="ID", help="It must be of this commit, which `push` made.")
 @click.option("--require-pass", is_flag=True, help="Its verification must have passed.")
+@click.option(
+    "--allow-protected",
+    is_flag=True,
+    help="With --require-pass, accept changes to protected paths, which were not verified.",
+)
 @json_flag
 def verify(
     file: IO[bytes],
@@ -60,6 +65,7 @@ def verify(
     patch: BufferedReader | None,
     commit: str | None,
     require_pass: bool,
+    allow_protected: bool,
     as_json: bool,
 ) -> None:
     """Check a receipt, offline, and print what it says. Exits with 1 if it does not hold."""
@@ -88,5 +94,15 @@ def verify(
         output.result("The receipt is genuine" + (", and is of this patch." if patch else "."))
         for label, value in in_words(stated):
             output.result(f"{label}: {one_line(value)}")
-    if require_pass and stated["predicate"]["verification"]["state"] != "passed":
+    if require_pass:
+        _require_pass(stated["predicate"]["verification"], allow_protected)
+
+
+def _require_pass(verification: dict[str, Any], allow_protected: bool) -> None:
+    if verification["state"] != "passed":
         raise OrchestratorError("The receipt is genuine, but its patch has passed no verification.")
+    if not allow_protected and any(each["protectedChangeCount"] for each in verification["checks"]):
+        raise OrchestratorError(
+            "The receipt is genuine, but its patch changes protected paths, and passed without "
+            "those changes. Read them, and add --allow-protected."
+        )

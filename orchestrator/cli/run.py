@@ -218,7 +218,7 @@ def _summarise(outcome: Outcome, totals: str, plan: Plan | None) -> None:
         if outcome.verified:
             output.note(f"Verified in a fresh sandbox. Its receipt: orchestrator receipt {run_id}")
         if outcome.changed_files and plan:
-            advice.next_steps(run_id, plan)
+            advice.next_steps(run_id, plan, done=done)
     if outcome.error:
         output.note(f"error: {one_line(outcome.error)}")
     if outcome.output and outcome.status != Status.DONE and "logs" not in (outcome.error or ""):

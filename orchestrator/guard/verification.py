@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 from orchestrator.guard.files import links, screening
-from orchestrator.guard.files.patterns import Globs
+from orchestrator.guard.files.patterns import Globs, readings
 from orchestrator.guard.files.tree import LINK, Change, ancestors
 
 
@@ -22,11 +22,13 @@ def protected(
 ) -> set[str]:
     """The changes that a verification goes without. `old_links` are the baseline's targets."""
     globs = Globs(protect)
-    # What `**/name` protects behind a link, it protects under the file's own path as well.
-    from_the_top = Globs(glob for glob in protect if not glob.startswith("**/"))
+    # The folders that the globs lead through. What a leading `**` finds behind a link, it also
+    # finds under the file's own path.
+    ways = (way for glob in protect for each in readings(glob) for way in ancestors(each))
+    folders = Globs(way for way in ways if way.strip("/") != "**")
 
     def leads_there(link: str) -> bool:
-        return covered(globs, f"{link}/any") or from_the_top.reach_into(link)
+        return covered(globs, link) or folders.match(link, is_folder=True)
 
     relinked = [
         path for path, sides in changes.items() if any(each and each.mode == LINK for each in sides)

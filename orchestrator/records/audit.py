@@ -109,6 +109,8 @@ class AuditTrail:
 
     def _event(self, kind: str, source: Source, data: dict[str, object]) -> Event:
         fields = {name: Excerpt(value, self._redactor) for name, value in data.items()}
+        # The host's own hashes hide nothing, and a pattern for hex tokens would destroy them.
+        hashes = {k: v for k, v in data.items() if k.endswith("sha256") and source == "host"}
         cut = [name for name, field in fields.items() if field.cut]
         return {
             "v": trail.VERSION,
@@ -118,7 +120,7 @@ class AuditTrail:
             "principal": self._who,
             "kind": kind,
             "source": source,
-            "data": {name: field.value for name, field in fields.items()},
+            "data": {name: field.value for name, field in fields.items()} | hashes,
             **({"cut": cut} if cut else {}),
             "prev": self._head.hash,
         }

@@ -10,8 +10,10 @@ from typing import Any
 
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
 
+from orchestrator.config.policy import PolicySettings
 from orchestrator.errors import ConfigError, OrchestratorError
 from orchestrator.guard import dsse
+from orchestrator.guard.policy.redaction import Redactor
 from orchestrator.guard.verdict import Denied
 from orchestrator.guard.verification import standing
 from orchestrator.records import keys
@@ -20,20 +22,24 @@ from orchestrator.records.runs import RunRecord
 from orchestrator.records.soundness import Unverified
 from orchestrator.records.verify import read_events, verify
 from orchestrator.records.wording import command_in_words, count, money
+from orchestrator.store.baseline import Baseline
+from orchestrator.store.saves import Save
 from orchestrator.text import some
 from orchestrator.workspace.changes import changes_of, save_behind
 from orchestrator.workspace.delivery.commits import notes_of
+from orchestrator.workspace.delivery.secrets import without_secrets
 
 STATEMENT = "https://in-toto.io/Statement/v1"
 PREDICATE = "urn:sandbox-orchestrator:receipt:v1"
 
 Json = dict[str, Any]
 
+_MAX_LISTED = 100
 _STATES = {
     "passed": "passed, in a fresh sandbox that the agent never touched",
     "failed": "FAILED",
     "stale": "none of this patch: the files changed afterwards",
-    "none": "none was asked for",
+    "none": "none was run",
 }
 
 
@@ -46,8 +52,9 @@ def statement(run: RunRecord) -> Json:
             f"Run {run.id} is {run.status}, and only one that has ended has sealed its patch. "
             "Wait for it, or end it with `orchestrator resume`."
         )
-    ended = [event["data"] for event in read_events(run.folder, "verify.ended")]
-    state, checks = standing(ended, patch)
+    # The nearest run that verified anything decides, so that a resume clears no failure.
+    ended = ([e["data"] for e in read_events(folder, "verify.ended")] for folder in save.lineage)
+    state, checks = standing(next(filter(None, ended), []), patch)
     commits = [commit for commit, note in notes_of(run.folder).items() if note.get("exact")]
     return {
         "_type": STATEMENT,
@@ -57,11 +64,7 @@ def statement(run: RunRecord) -> Json:
         ],
         "predicateType": PREDICATE,
         "predicate": {
-            "base": {
-                "repository": run.remote and run.remote.url,
-                "commit": save.head,
-                "baselineSha256": save.baseline,
-            },
+            "base": _base(run, save),
             "patch": {"files": len(save.changes) - len(save.held), "heldFiles": len(save.held)},
             "verification": {"state": state, "checks": [*map(_check, checks)]},
             "run": own,
@@ -107,11 +110,16 @@ def in_words(stated: Json) -> list[tuple[str, str]]:
         rows += [
             ("Command", f"{command_in_words(check['argv'])} ({ending})"),
             ("Protected", ", ".join(check["protect"]) or "nothing"),
-            ("Changed there, and so not verified", some(check["protectedChanges"])),
+            (
+                "Changed there, and so not verified",
+                _listed(check["protectedChanges"], check["protectedChangeCount"]),
+            ),
         ]
     held = f", and {patch['heldFiles']:,} held back" if patch["heldFiles"] else ""
+    folder = base["baselineSha256"] and "a folder, with whatever was not committed there"
     rows += [
-        ("Base", " at ".join(filter(None, [base["repository"], base["commit"]]))),
+        ("Base", " at ".join(filter(None, [base["repository"] or folder, base["commit"]]))),
+        ("Left out of the sandbox", _listed(base["leftOut"], base["leftOutCount"])),
         ("Patch", f"sha256:{digests(stated, 'sha256')[0]} ({count(patch['files'], 'file')}{held})"),
         ("Commit", ", ".join(digests(stated, "gitCommit"))),
         ("Run", f"{own['id']} ({own['status']})"),
@@ -125,6 +133,23 @@ def in_words(stated: Json) -> list[tuple[str, str]]:
         ("Audit trail", "sha256:{sha256} ({events:,} events)".format_map(own["auditTrail"])),
     ]
     return [(label, value) for label, value in rows if value]
+
+
+def _listed(paths: list[str], number: int) -> str:
+    return f"{count(number, 'path')}: {', '.join(paths)}" if number else ""
+
+
+def _base(run: RunRecord, save: Save) -> Json:
+    """From a URL the files were the commit's, less `leftOut`. A folder's may have been any."""
+    baseline = Baseline.stored(save.baseline) if run.remote and save.baseline else Baseline()
+    left_out = [*baseline.ignored, *baseline.withheld]
+    return {
+        "repository": run.remote and run.remote.url,
+        "commit": save.head,
+        "baselineSha256": save.baseline,
+        "leftOut": left_out[:_MAX_LISTED],
+        "leftOutCount": len(left_out),
+    }
 
 
 def _run(folder: Path) -> Json:
@@ -170,7 +195,7 @@ def _run(folder: Path) -> Json:
 
 def _check(ended: Mapping[str, Any]) -> Json:
     return {
-        "argv": ended["argv"],
+        "argv": [without_secrets(word, Redactor(PolicySettings())) for word in ended["argv"]],
         "protect": ended["protect"],
         "passed": ended["passed"],
         "exitCode": ended["exit_code"],

@@ -36,7 +36,7 @@ class Verification:
     output: str
     """The start and the end of what it printed. `orchestrator logs` has more."""
     protected_changes: list[str]
-    """The protected paths that the run changed. The check saw them as they were before."""
+    """The protected paths that the run changed, new ones last. The check saw none of that."""
     patch_sha256: str
     """The patch that this is about, as `Changes.sha256` gives it."""
 
@@ -92,7 +92,8 @@ class Verifier:
         if dropped:
             log.warning("Protected, so verified without the run's changes: %s.", some(dropped))
         given = {path: each for path, each in screened.items() if path not in dropped}
-        return replace(source, earlier=replace(save, changes=given)), sorted(dropped)
+        edits_first = sorted(dropped, key=lambda path: (screened[path].old is None, path))
+        return replace(source, earlier=replace(save, changes=given, held={})), edits_first
 
     def _order(self, source: Source) -> Order:
         async def files() -> Source:

@@ -66,8 +66,19 @@ def test_a_login_in_the_url_is_used_and_kept_nowhere(forge, home, state_folder, 
     assert "hunter2" not in str(refusal.value)
 
 
-def test_a_name_in_the_url_leaves_the_password_to_the_users_helper(forge):
+def test_a_name_in_the_url_leaves_the_password_to_the_users_helper(forge, home, monkeypatch):
     assert files_at(forge.url.replace("//", "//me@"))
+    write(home, {"ask": Program(b'#!/bin/sh\necho "$GIT_SERVER_TOKEN"')})
+    monkeypatch.setenv("GIT_CONFIG_COUNT", "0")
+    monkeypatch.setenv("GIT_ASKPASS", str(home / "ask"))
+    assert files_at(forge.url.replace("//", "//me@"))
+
+
+def test_folders_too_deep_to_remove_are_never_made(forge):
+    forge.commit("deep", {"a/" * 1200 + "f": ""})
+    with pytest.raises(LimitError, match="levels deep"):
+        files_at(f"{forge.url}#deep")
+    assert files_at(forge.url)
 
 
 def test_the_users_own_ssh_and_shorthands(forge, home, monkeypatch):

@@ -2,13 +2,14 @@
 
 import json
 import re
+import secrets
 import shutil
 from contextlib import suppress
 from pathlib import Path
 
 import pytest
 
-from orchestrator import Sandbox
+from orchestrator import Sandbox, SandboxConfig
 from tests.cli.in_process import command
 from tests.delivery.project import CHEATS, FIX, TEST, VERIFY
 from tests.support.agents import bash
@@ -26,6 +27,10 @@ async def work(script, workspace=None, **sandbox):
     async with Sandbox(workspace=workspace, **sandbox) as box:
         await box.exec(["sh", "-c", script])
     return box.run_id
+
+
+def token():
+    return "-".join(["sk", "ant", "oat01", secrets.token_urlsafe(70)])
 
 
 def push(*flags, code=0):
@@ -109,12 +114,62 @@ async def test_a_failed_verification_needs_a_flag(forge):
         await box.verify(TEST.split(), protect=["tests/**"])
     forge.seen.clear()
     assert "failed its verification. To push it, add --allow-failed" in push("--pr", code=1).stderr
+    await work("true", resume=box.run_id)
+    assert "failed its verification" in push(code=1).stderr
     assert forge.seen == []
     push("--pr", "--allow-failed")
     (request,) = forge.requests
     assert request.draft
     assert "FAILED" in request.body
     assert "tests/test_prices.py" in request.body
+
+
+async def verified(script, workspace, config=None, check="true", protect=()):
+    async with Sandbox(config, workspace=workspace) as box:
+        await box.exec(["sh", "-c", script])
+        assert (await box.verify(["sh", "-c", check], protect=protect)).passed
+
+
+def gate(forge, *flags):
+    flags = ["--require-pass", "--commit", forge.tip("fix"), *flags]
+    return command("receipt", "verify", "-", *flags, input=command("receipt").stdout)
+
+
+@pytest.mark.parametrize(
+    ("rules", "script"),
+    [
+        ({".gitignore": "lib*"}, "echo $WORD > .gitignore; echo 1 > lib.py"),
+        ({".gitattributes": "*.py ident"}, "echo '$Id: x $' > lib.py"),
+    ],
+)
+async def test_a_commit_that_git_has_altered_is_not_what_passed(forge, rules, script):
+    forge.commit("main", rules)
+    await verified(f"{FIX}; {script.replace('$WORD', forge.token)}", forge.url)
+    assert "ignores or converts lib.py" in push(code=1).stderr
+    assert forge.tip("fix") is None
+    push("--pr", "--allow-failed")
+    assert "lib.py" in forge.requests[0].body
+    assert forge.tip("fix") in forge.requests[0].body
+    assert "not of this commit" in gate(forge).stderr
+
+
+async def test_the_receipt_says_what_the_check_did_not_see(forge):
+    forge.commit("main", {".gitattributes": "*.bat eol=crlf", "a.bat": "1\n", "slow/test": ""})
+    script = "printf '2\\r\\n' >> a.bat; touch $(seq -f tests/a%g 9); echo > tests/test_prices.py"
+    config, check = SandboxConfig(workspace={"exclude": "slow"}), f"KEY={token()} true"
+    await verified(script, forge.url, config, check, protect="tests")
+    assert "Protected, so pushed unverified: tests/a1" in push("--pr").stderr
+    for fact in ["10 paths: tests/test_prices.py, tests/a1", "1 path: slow", "KEY=[redacted]"]:
+        assert fact in forge.requests[0].body
+    assert "add --allow-protected" in gate(forge).stderr
+    assert gate(forge, "--allow-protected").returncode == 0
+
+
+async def test_a_secret_that_was_never_committed_is_new_to_the_remote(forge, clone):
+    write(clone, {".git/info/exclude": "local", "local": token()})
+    await verified("mv local settings", clone, SandboxConfig(workspace={"include": "local"}))
+    assert "settings (line 1 adds an Anthropic key)" in push(code=1).stderr
+    assert forge.tip("fix") is None
 
 
 async def test_it_never_forces(forge):
@@ -177,7 +232,7 @@ async def test_the_base_is_the_branch_that_the_run_began_on(forge, state_folder)
 @pytest.mark.parametrize("how", [[], ["--depth=1"], ["--filter=blob:none"]])
 async def test_from_a_checkout_none_of_whose_programs_run(forge, tmp_path, how):
     forge.git("config", "uploadpack.allowFilter", "true")
-    forge.commit("main", {"second": "1"})
+    forge.commit("main", {".gitattributes": "*.bat eol=crlf", "a.bat": "1\n"})
     my_git(tmp_path, "clone", *how, forge.url, "clone")
     clone, mark = tmp_path / "clone", tmp_path / "ran"
     forge.commit("main", {"third": "1"})
@@ -187,10 +242,11 @@ async def test_from_a_checkout_none_of_whose_programs_run(forge, tmp_path, how):
         my_git(clone, "config", key, "!" * (key == "credential.helper") + f"touch {mark}; :")
     await work(FIX, clone)
     before = read(clone / ".git")
-    assert "unlike its commit's: draft" in push("--pr", "-m", "Mend the tax").stderr
+    assert "unlike the base: draft." in push("--pr", "-m", "Mend the tax").stderr
     assert (read(clone / ".git"), mark.exists()) == (before, False)
     assert forge.git("diff", "--name-only", "fix~", "fix") == "prices.py"
     assert forge.requests[0].title == "Mend the tax"
+    assert "a folder, with whatever was not committed" in forge.requests[0].body
     assert command("apply", "--branch", "fix", "-m", "Mend the tax").returncode == 0
     assert (clone / ".git/refs/heads/fix").read_text().strip() == forge.tip("fix")
 

@@ -134,6 +134,14 @@ async def test_its_services_are_fresh(project):
         assert (await box.exec(ask)).stdout == own.stdout
 
 
+async def test_a_pattern_for_hex_tokens_spares_the_hosts_hashes(project):
+    config = SandboxConfig(policy={"redact": {"patterns": ["[0-9a-f]{40}"]}})
+    async with Sandbox(config, workspace=project) as box:
+        await box.exec(sh(FIX))
+        await box.verify(TEST.split())
+    assert statement_of()["predicate"]["verification"]["state"] == "passed"
+
+
 async def test_a_later_change_is_not_verified(project):
     async with Sandbox(workspace=project) as box:
         assert not (await box.verify(TEST.split())).passed

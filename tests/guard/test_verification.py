@@ -30,6 +30,7 @@ LINKED = Change(None, A_LINK)
         ("tests/**", {"src/t/a.py": EDIT}, {"tests": "src/t"}),
         ("tests/*.py", {"src/t/a.py": EDIT}, {"tests": "src/t"}),
         ("**/tests/**", {"src/t/a.py": EDIT}, {"tests": "src/t"}),
+        ("**/tests/*.py", {"src/t/a.py": EDIT}, {"pkg/tests": "../src/t"}),
         ("tests/**", {"data/want.txt": EDIT}, {"tests/data": "../data"}),
         ("tests/**", {"far": EDIT}, {"tests/data": "../data", "data/want": "../far"}),
         ("tests/**", {"tests": Change(A_LINK, None), "tests/a.py": ADD}, {"tests": "src/t"}),

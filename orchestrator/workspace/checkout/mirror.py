@@ -19,6 +19,7 @@ from typing import IO
 from orchestrator.config.paths import home
 from orchestrator.config.workspace import WorkspaceSettings
 from orchestrator.errors import ConfigError, LimitError
+from orchestrator.guard.files.tree import MAX_DEPTH
 from orchestrator.guard.remote import Remote
 from orchestrator.store import disk
 from orchestrator.workspace.checkout.git import Git, GitFailed
@@ -141,7 +142,12 @@ def _check_out(git: Git, commit: str, limits: WorkspaceSettings) -> None:
             many = files > limits.max_files or entries > 4 * limits.max_files
             if many or size > limits.max_size:
                 setting = "workspace.max_files" if many else "workspace.max_size"
-                raise LimitError(f"The repository has more than {setting} allows. Raise that.")
+                raise LimitError(
+                    f"The whole commit, with what is excluded, is more than {setting} allows. "
+                    "Raise that, or give a clone as the workspace."
+                )
+            if row.count(b"/") > 2 * MAX_DEPTH:  # it could not be removed again
+                raise LimitError(f"The commit has folders more than {2 * MAX_DEPTH} levels deep.")
     try:
         git.run(*_AS_ON_ANY_HOST, "read-tree", "--reset", "-u", commit)
     except GitFailed as error:

@@ -19,6 +19,7 @@ from orchestrator.guard.remote import Remote
 from orchestrator.workspace.checkout.git import Git, GitFailed, GitTooSlow
 
 _SECONDS = 3600
+_TOKEN_LENGTH = 32  # a name this long, with no password, is a token
 _SETTINGS = (
     "core.hooksPath=/dev/null",
     "core.fsmonitor=false",
@@ -88,7 +89,8 @@ class Network:
         if login := self.remote.login:
             variables |= {_NAME: login[0], _PASSWORD: login[1]}
             site = "credential." + "/".join(self.remote.url.split("/")[:3])  # not a redirect's
-            settings += [f"{site}.helper="] * bool(login[1]) + [f"{site}.helper={_HELPER}"]
+            if login[1] or len(login[0]) >= _TOKEN_LENGTH:
+                settings += [f"{site}.helper=", f"{site}.helper={_HELPER}"]
             options = [f"--config-env={site}.username={_NAME}"]
         return Git(self.git_folder, variables), [
             *options,

@@ -20,7 +20,7 @@ from orchestrator.text import some
 from orchestrator.workspace.checkout.git import Git, GitFailed, Scratch
 from orchestrator.workspace.checkout.git_settings import GitSettings
 from orchestrator.workspace.checkout.repository import Staged
-from orchestrator.workspace.delivery import attributes
+from orchestrator.workspace.delivery import attributes, fidelity
 from orchestrator.workspace.delivery.attributes import ATTRIBUTES, IGNORES, among, having
 from orchestrator.workspace.delivery.filters import filtering, no_branch
 from orchestrator.workspace.delivery.versions import FileVersion
@@ -74,14 +74,21 @@ class Adding:
 
     def unlike_start(self) -> list[str]:
         """The files that went in otherwise than the starting commit has them, or not at all."""
-        went_in = {self._way + path: entry.oid for path, entry in self._baseline.files.items()}
-        withheld = {self._way + path for path in self._baseline.withheld}
-        committed = {
-            path: entry.oid
-            for path, entry in self._committed.items()
-            if path.startswith(self._way) and path not in withheld
+        found = fidelity.unlike_baseline(self._baseline, self._way, self._committed, self._content)
+        converted = set(attributes.rewritten(self._settings.repository, found))
+        return [path for path in found if path not in converted or path not in self._committed]
+
+    def altered_in(self, tree: str) -> list[str]:
+        """The changes that git has left out of this tree, or has stored as something else."""
+        wanted = {path: new for path, (_, new) in self._changes.items()}
+        return fidelity.unlike(wanted, self._entries(tree), self._content)
+
+    def since_start(self) -> dict[str, Change]:
+        """The changes as the repository sees them: a file that it never had is all new."""
+        return {
+            path: Change(old if path in self._committed else None, new)
+            for path, (old, new) in self._changes.items()
         }
-        return sorted({path for path, _ in went_in.items() ^ committed.items()})
 
     def _speller(self, without: Collection[str]) -> "Speller":
         return Speller(

@@ -38,8 +38,6 @@ class Made(NamedTuple):
     paths: list[str]
     uncommitted: list[str]
     """Files whose uncommitted edits got a commit of their own first."""
-    whole: bool
-    """Git has taken every change."""
 
 
 @dataclass
@@ -91,7 +89,7 @@ class Committer:
         git.rows("update-index", "-z", "--index-info", given=sorted(edits.values()))
         tree = git.line("write-tree", "--missing-ok")
         if not (paths := _changed(git, tree, after)):
-            return Made(None, [], [], not unseen)
+            return Made(None, [], [])
 
         runs = self._runs_since(onto)[0] or [self.save.run_folder]
         when, person = messages.time_of(self.save.run_folder), self._settings.person
@@ -105,7 +103,7 @@ class Committer:
         spelt = {in_git: path for path, in_git in adding.paths.items()}
         way = self.repository.way_to(self.folder)
         named = [spelt.get(path) or path.removeprefix(way) for path in paths]
-        return Made(tip, named, [*edits], not unseen)
+        return Made(tip, named, [*edits])
 
     def _runs_since(self, commit: str | None) -> tuple[list[Path], list[Path]]:
         """The lineage, oldest first: the runs after the one that made `commit`, and the rest."""

@@ -5,8 +5,10 @@ settings has a say beyond the remote's address.
 """
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from orchestrator.errors import ConfigError, OrchestratorError
@@ -35,16 +37,20 @@ class Destination:
 
 
 @dataclass(frozen=True)
-class Pushed:
+class Push:
+    """A commit that is ready to go, and what there is to know before it does."""
+
     commit: str
-    is_new: bool
-    whole: bool
-    """Git took every change."""
+    send: Callable[[], None] | None
+    """None if the branch ends in it already."""
     base: str | None
     subjects: dict[str, str]
     """Of each commit since the one that the run began at, oldest first."""
+    published: dict[str, Change]
+    altered: list[str]
+    """Changes that the commit lacks, or has in another form."""
     unlike: list[str]
-    """Files that went into the sandbox in another form than the commit before has."""
+    """A folder's files that went into the sandbox otherwise than its commit has them."""
 
 
 def repository_of(folder: Path | None) -> Repository:
@@ -68,9 +74,10 @@ def remote_of(repository: Repository | None, named: str) -> Remote:
     return remote
 
 
-def push(
+@contextmanager
+def prepared(
     save: Save, changes: Mapping[str, Change], at: Path | None, to: Destination, message: str | None
-) -> Pushed:
+) -> Iterator[Push]:
     """`at` is where the run's files came from, or a checkout of its URL."""
     repository = repository_of(at)
     if not (start := save.head):
@@ -98,12 +105,16 @@ def push(
             raise ConfigError(f"{why}, which this would publish. {_BY_HAND}")
         if (commit := made.tip or tip or start) == start:
             raise OrchestratorError("There is nothing to push: git sees no change.")
-        if made.tip:
-            there.push(commit)
         log = git.rows("log", "-z", "--reverse", "--format=%H %s", commit, f"^{start}")
-        subjects = {row[:40]: row[41:] for row in log}
-        unlike = committer.adding.unlike_start() if save.folder else []
-    return Pushed(commit, bool(made.tip), made.whole, base, subjects, unlike)
+        yield Push(
+            commit,
+            partial(there.push, commit) if made.tip else None,
+            base,
+            subjects={row[:40]: row[41:] for row in log},
+            published=committer.adding.since_start(),
+            altered=committer.adding.altered_in(commit),
+            unlike=committer.adding.unlike_start() if save.folder else [],
+        )
 
 
 class _There:
@@ -148,5 +159,5 @@ class _There:
         except GitFailed as error:
             raise OrchestratorError(
                 f"Cannot push to {self._to.remote.url}: {error.reason}. It is reached with your "
-                "own git credentials, without the workspace's settings."
+                "own git credentials, or with a login in the URL that --remote gives."
             ) from None
