@@ -18,7 +18,6 @@ from orchestrator.config.environment import Service
 from orchestrator.environment import boot
 from orchestrator.environment.output import Output
 from orchestrator.errors import ConfigError, LimitError, OrchestratorError, Status
-from orchestrator.proxy.tunnel import splice
 from orchestrator.records.run import Run
 from orchestrator.tasks import background, task_group
 from orchestrator.text import one_line
@@ -72,6 +71,8 @@ class _Service:
     async def _attend(
         self, container: Container, guest: Guest, output: Output, task_status: TaskStatus[None]
     ) -> None:
+        from orchestrator.proxy.tunnel import splice  # most runs do not wait for this import
+
         service, trail, image = self.service, self.record.trail, container.image_settings
         argv = _command(service, image)
         isolation = vars(container.isolation)

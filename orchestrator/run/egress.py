@@ -12,6 +12,7 @@ from anyio.abc import ByteStream
 from orchestrator.config import SandboxConfig
 from orchestrator.config.hosts import Target
 from orchestrator.egress import offline
+from orchestrator.environment import services
 from orchestrator.gateway.server import Gateway
 from orchestrator.layout import GATEWAY_PORT, PROXY_PORT
 from orchestrator.records.run import Run
@@ -56,13 +57,10 @@ async def open_egress(
 async def _open_ports(
     stack: AsyncExitStack, config: SandboxConfig, record: Run, guest: Guest, life: Lifecycle
 ) -> None:
-    """Most runs have neither kind, and do not wait for the imports."""
     if config.environment.services:
-        from orchestrator.environment import services
-
         await stack.enter_async_context(services.running(config, record, guest, life.stop))
     for pair in config.network.publish:
-        from orchestrator.proxy.publish import published
+        from orchestrator.proxy.publish import published  # most runs do not wait for this import
 
         outside, inside = map(int, pair.split(":"))
         most = config.limits.streams
