@@ -11,6 +11,7 @@ import marshal
 import os
 import select
 
+from orchestrator.guest.terminal import open_pair, prepare_for, resize
 from orchestrator.wire.frames import (
     ACCEPT,
     CLOSE,
@@ -24,6 +25,7 @@ from orchestrator.wire.frames import (
     MAX_DATA,
     NO_ROOM,
     READY,
+    RESIZE,
     SIGNAL,
     SPAWN,
     WINDOW,
@@ -49,6 +51,14 @@ GIT_DEFAULTS = b"""\
 """
 
 
+SPACE = memoryview(bytearray(WINDOW))
+
+
+def read(descriptor: int, most: int) -> bytes:
+    """`os.read` would map and unmap this much each time, and under gVisor that is slow."""
+    return bytes(SPACE[: os.readv(descriptor, [SPACE[:most]])])
+
+
 def send(frame: bytes) -> None:
     """Blocking is safe: the host always reads, because credit bounds what it must hold."""
     while frame:
@@ -68,7 +78,7 @@ class Copier:
         self.host_ended = False
         self.ended = False  # towards the host; whatever else the source gives is thrown away
         self.exited = False
-        self.connecting = False
+        self.connecting = self.terminal = False
         for descriptor in (source, sink):
             if descriptor >= 0:
                 os.set_blocking(descriptor, False)
@@ -78,7 +88,7 @@ class Copier:
 
     def read(self) -> None:
         try:
-            data = os.read(self.source, MAX_DATA if self.ended else min(self.credit, MAX_DATA))
+            data = read(self.source, MAX_DATA if self.ended else min(self.credit, MAX_DATA))
         except BlockingIOError:
             if self.exited:  # all that it wrote is sent, but a child still holds its output open
                 self.end(END)
@@ -151,7 +161,7 @@ class FirstProcess:
         while True:
             ready = self.wait([0, woken, *self.listeners])
             if 0 in ready:
-                data = os.read(0, WINDOW)
+                data = read(0, WINDOW)
                 if not data:
                     return
                 for frame in decoder.feed(data):
@@ -208,20 +218,38 @@ class FirstProcess:
             self.signal_everyone(number(payload))
         elif kind == SIGNAL and stream_id in self.groups:
             signal_group(self.groups[stream_id], number(payload))
+        elif stream and kind == RESIZE and stream.source >= 0:
+            resize(stream.source, payload)
+            for group in other_groups(session=self.groups.get(stream_id, -1)):
+                signal_group(group, _signal.SIGWINCH)  # gVisor tells nobody
         elif stream and kind == CREDIT:
             stream.credit += number(payload)
         elif stream and kind in (DATA, END, CLOSE):
+            if stream.terminal and stream.source >= 0:
+                prepare_for(stream.source, payload)
             stream.unwritten += payload
             stream.host_ended |= kind != DATA
             stream.ended |= kind == CLOSE
             stream.write()
 
-    def spawn(self, stream: int, argv: "list[str]", variables: "dict[str, str]", cwd: str) -> None:
+    def spawn(
+        self, stream: int, argv: "list[str]", variables: "dict[str, str]", cwd: str, size: bytes
+    ) -> None:
+        """With a `size`, all three of its descriptors are a new terminal."""
         environment = {**os.environ, **variables}
-        (stdin, to_stdin), (from_stdout, stdout), (from_stderr, stderr) = (
-            os.pipe() for _ in range(3)
-        )
+        from_stderr, stderr = os.pipe()
+        actions: list[tuple[object, ...]]
+        if size:
+            from_stdout, stdin = open_pair(size)
+            to_stdin, stdout = os.dup(from_stdout), os.dup(stdin)
+            # The first terminal that a session's leader opens becomes its controlling one.
+            actions = [(os.POSIX_SPAWN_OPEN, 0, os.ttyname(stdin), os.O_RDWR, 0)]
+            actions += [(os.POSIX_SPAWN_DUP2, 0, target) for target in (1, 2)]
+        else:
+            (stdin, to_stdin), (from_stdout, stdout) = os.pipe(), os.pipe()
+            actions = [(os.POSIX_SPAWN_DUP2, d, n) for n, d in enumerate((stdin, stdout, stderr))]
         self.streams[stream] = Copier(stream, from_stdout, to_stdin)
+        self.streams[stream].terminal = bool(size)
         self.streams[stderr_of(stream)] = Copier(stderr_of(stream), from_stderr)
         try:
             os.chdir(cwd)
@@ -230,10 +258,7 @@ class FirstProcess:
                 argv[0],
                 argv,
                 environment,
-                file_actions=[
-                    (os.POSIX_SPAWN_DUP2, descriptor, target)
-                    for target, descriptor in enumerate((stdin, stdout, stderr))
-                ],
+                file_actions=actions,
                 setsid=True,
                 setsigdef=(_signal.SIGPIPE, _signal.SIGXFSZ),  # Python ignores these two
             )
@@ -332,16 +357,16 @@ def signal_group(group: int, signal: int) -> None:
         pass
 
 
-def other_groups() -> "set[int]":
+def other_groups(session: "int | None" = None) -> "set[int]":
     """Spares a process with no parent inside: on Kubernetes, one such holds the pipe."""
     groups = set()
     for pid in filter(str.isdecimal, os.listdir("/proc")):
         try:
             with open(f"/proc/{pid}/stat", "rb") as stat:
-                parent, group = map(int, stat.read().rpartition(b")")[2].split()[1:3])
+                parent, group, leader = map(int, stat.read().rpartition(b")")[2].split()[1:4])
         except (OSError, ValueError):
             continue  # it has just ended
-        if parent and group > 1:
+        if parent and group > 1 and session in (None, leader):
             groups.add(group)
     return groups
 

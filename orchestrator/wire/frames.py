@@ -8,6 +8,7 @@ then waits for CREDIT, so neither ever has to stop reading the pipe and no strea
 import struct
 
 READY = 1  # guest: I am running
+RESIZE = READY  # host: the terminal on this stream now has these rows and columns
 SPAWN = 2  # host: start a process, with stdin and stdout on this stream and stderr on the next
 SIGNAL = 3  # host: send this signal to the process group
 EXIT = 4  # guest: the process ended with this code
@@ -47,6 +48,11 @@ def number(payload: bytes) -> int:
     if len(payload) != _NUMBER.size:
         raise FrameError("a number of the wrong length")
     return int.from_bytes(payload, "big")
+
+
+def encode_size(rows: int, columns: int) -> bytes:
+    """As the kernel takes it, on the little-endian machines that the binary is made for."""
+    return struct.pack("<4H", rows, columns, 0, 0)
 
 
 def stderr_of(stream: int) -> int:

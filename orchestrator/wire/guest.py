@@ -23,7 +23,7 @@ from orchestrator.wire import frames, programs
 from orchestrator.wire.frames import FrameError
 from orchestrator.wire.memory import MemoryShare
 from orchestrator.wire.pipe import Pipe, Stream
-from orchestrator.wire.process import Completed, PipeEnded, Process
+from orchestrator.wire.process import Completed, PipeEnded, Process, Window
 
 log = logging.getLogger(__name__)
 
@@ -79,7 +79,7 @@ class Guest:
     ) -> AsyncIterator[Self]:
         """Start the guest in a container that runs BOOT_COMMAND. It ends after `lifetime`."""
         stage("boot")
-        names = "orchestrator.wire.frames", "orchestrator.guest.main"
+        names = "orchestrator.wire.frames", "orchestrator.guest.terminal", "orchestrator.guest.main"
         modules = [(name, programs.source(name)) for name in names]
         seconds = min(math.ceil(lifetime), 2**31 - 1)
         async with background() as tasks:
@@ -110,16 +110,26 @@ class Guest:
         return PipeEnded(self._pipe.breach)
 
     async def spawn(
-        self, argv: Sequence[str], *, env: Mapping[str, str] | None = None, cwd: str | None = None
+        self,
+        argv: Sequence[str],
+        *,
+        env: Mapping[str, str] | None = None,
+        cwd: str | None = None,
+        window: Window | None = None,
     ) -> Process:
-        return self._spawn(argv, {**self.environment, **(env or {})}, cwd)
+        """With a `window`, it gets a terminal of that size, and `stdio` is its other end."""
+        size = frames.encode_size(*window) if window else b""
+        return self._spawn(argv, {**self.environment, **(env or {})}, cwd, size)
 
-    def _spawn(self, argv: Sequence[str], variables: Mapping[str, str], cwd: str | None) -> Process:
+    def _spawn(
+        self, argv: Sequence[str], variables: Mapping[str, str], cwd: str | None, size: bytes = b""
+    ) -> Process:
         self._require_pipe()
         number = self._next_stream
         self._next_stream = frames.stderr_of(number) + 2
         self._processes[number] = Process(self._pipe, number)
-        request = ([*map(str, argv)], {k: str(v) for k, v in variables.items()}, cwd or self.cwd)
+        texts = {name: str(value) for name, value in variables.items()}
+        request = ([*map(str, argv)], texts, cwd or self.cwd, size)
         self._pipe.post(
             frames.encode(frames.SPAWN, number, marshal.dumps(request, _MARSHAL_VERSION))
         )

@@ -3,7 +3,7 @@
 import signal
 from contextlib import closing, suppress
 from dataclasses import dataclass
-from typing import Self
+from typing import NamedTuple, Self
 
 import anyio
 
@@ -40,6 +40,11 @@ def too_much_output(limit: int) -> LimitError:
     )
 
 
+class Window(NamedTuple):
+    rows: int
+    columns: int
+
+
 @dataclass(frozen=True)
 class Completed:
     exit_code: int
@@ -72,6 +77,11 @@ class Process:
     def kill(self, number: int = signal.SIGKILL) -> None:
         if not self._over.is_set():
             self._pipe.post(frames.encode_number(frames.SIGNAL, self.stdio.number, number))
+
+    def resize(self, window: Window) -> None:
+        """For one that has a terminal."""
+        size = frames.encode_size(*window)
+        self._pipe.post(frames.encode(frames.RESIZE, self.stdio.number, size))
 
     def mark_over(self, exit_code: int | None) -> None:
         """It has exited, or with None, the pipe has ended and we will never know."""
