@@ -3,7 +3,17 @@
 import subprocess
 import sys
 
-NAMES = ("start", "checkpoints", "density", "policy", "gateway", "proxy", "workspace", "setup")
+NAMES = (
+    "start",
+    "checkpoints",
+    "density",
+    "policy",
+    "gateway",
+    "proxy",
+    "workspace",
+    "setup",
+    "terminal",
+)
 
 for name in NAMES:
     print(f"\n## {name}\n", flush=True)

@@ -11,6 +11,7 @@ PYTHON = "/usr/local/libexec/orchestrator-python"  # a link, so a user's PATH ca
 # Below Linux's range of ephemeral ports, and away from those that development servers take.
 GATEWAY_PORT = 17701
 PROXY_PORT = 17702
+ADAPTER_PORT = 17703  # only while Claude Code is in a terminal
 
 # An image with no Python is lent one, with its own loader and libraries, so any libc will do.
 KIT = "/.orchestrator"

@@ -12,6 +12,7 @@ import anyio
 from anyio.abc import TaskGroup
 
 from orchestrator.agent.history import calls, transcripts
+from orchestrator.agent.host_servers import HostServers
 from orchestrator.agent.options.command import Command
 from orchestrator.agent.outbox import Outbox
 from orchestrator.agent.process import AgentExited, AgentProcess, StderrCallback
@@ -101,6 +102,7 @@ class Session:
         self._process, self._agent = process, AgentProcess(process, longest, on_stderr, reword)
         self._gate = Gate(command.permissions, redactor, limits, briefing)
         self._outbox = Outbox(limits.message)
+        self._servers = HostServers(command.host_servers, trail, limits.message)
         self._translate, self._mirror_to = command.translate_request, mirror_to
         self._policy, self._trail, self._owner = policy, trail, owner
         self._replies, self._reply_due = deque[act.SendReply](), Signal()
@@ -191,6 +193,10 @@ class Session:
                     await self._take_step(action)
                 case act.ToAgent(message):
                     await self._agent.send(message)
+                case act.ToProgram(message) if self._servers.serves(table(message.get("request"))):
+                    self._steps.start_soon(
+                        self._ask_server, message["request_id"], message["request"]
+                    )
                 case act.ToProgram(message):
                     self._outbox.post(message)
                 case act.Transcribe(message) if batch := transcripts.mirrored(message):
@@ -201,6 +207,10 @@ class Session:
                     self._owner.stop(error)
                 case act.LogFailure(bug):
                     log.error("The gate failed on a request and refused it.", exc_info=bug)
+
+    async def _ask_server(self, request_id: str, request: Json) -> None:
+        answer = await self._servers.answer(request, self._steps)
+        await self._perform(self._gate.from_program(response(request_id, answer)))
 
     async def _send_replies(self) -> None:
         """The agent may be slow to read them. The gate bounds how many wait."""

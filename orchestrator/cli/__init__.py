@@ -17,6 +17,8 @@ from orchestrator.text import one_line
 
 # Each name is a module of this package and the command object in it, in the order of `--help`.
 _COMMANDS = {
+    "claude": "interactive:claude",
+    "shell": "interactive:shell",
     "run": "run:run",
     "exec": "exec:exec_",
     "resume": "run:resume",

@@ -79,7 +79,7 @@ def _configured(
         path = devcontainer.named(root, folder, file) if file else devcontainer.find(root)
         taken = devcontainer.read(root, path, has_image=bool(config.image))
         output.note(f"Using {one_line(path)}.")
-        if taken.start and "prompt" not in arguments:
+        if taken.start and arguments.keys().isdisjoint(["prompt", "arguments"]):
             taken.start, taken.left_out["postStartCommand"] = [], "it runs only before an agent"
         yours = dict.fromkeys(devcontainer.overridden(taken, config), "your own setting is used")
         _name_left_out(taken.left_out | yours)

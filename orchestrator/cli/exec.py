@@ -12,6 +12,7 @@ from orchestrator.cli.options import (
     json_flag,
     with_include,
     with_principal,
+    with_publish,
     with_sandbox_config,
     with_variables,
     workspace_option,
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
 @with_sandbox_config
 @with_include
 @with_variables
+@with_publish
 @with_devcontainer
 @with_principal
 def exec_(

@@ -70,7 +70,7 @@ def with_sandbox_config(command: Command) -> Command:
         given = {"runtime": runtime, "image": image, "limits": timeout and {"timeout": timeout}}
         flags = {key: value for key, value in given.items() if value}
         config = _load(config_file, **flags)
-        if "resumed" in arguments:
+        if arguments.get("resumed"):
             config = _inherit(config, arguments["resumed"], config_file, flags)
         if hosts:
             allowed = [*config.network.allow, *hosts]
@@ -128,12 +128,38 @@ def with_include(command: Command) -> Command:
     return wrapper
 
 
+def with_publish(command: Command) -> Command:
+    """Add `--publish`, below `with_sandbox_config`."""
+
+    @click.option(
+        "--publish",
+        metavar="[HOST_PORT:]PORT",
+        multiple=True,
+        help="Offer this port of the sandbox on the host's loopback. May be repeated.",
+    )
+    @functools.wraps(command)
+    def wrapper(config: SandboxConfig, publish: tuple[str, ...], **arguments: Any) -> None:
+        if publish:  # a port that is named again moves
+            given = config.changed(network={"publish": publish}).network.publish
+            moved = {pair.split(":")[1] for pair in given}
+            kept = [pair for pair in config.network.publish if pair.split(":")[1] not in moved]
+            config = config.changed(network={"publish": [*dict.fromkeys([*kept, *given])]})
+        command(config=config, **arguments)
+
+    return wrapper
+
+
 def with_task(command: Command) -> Command:
     """Add the flags for `[task]` that `batch` shares with `run`, below `with_sandbox_config`."""
 
     @click.option("--model", metavar="NAME", help="Default: Claude Code's own choice.")
     @click.option(
         "--mcp-config", metavar="FILE", help="Give the agent the MCP servers in this file."
+    )
+    @click.option(
+        "--user-settings/--no-user-settings",
+        default=None,
+        help="Bring your own CLAUDE.md, skills, agents and commands.",
     )
     @click.option(
         "--verify", metavar="CMD", help="A shell command to run on the patch, in a fresh sandbox."
@@ -153,6 +179,8 @@ def with_task(command: Command) -> Command:
             task["protect"] = globs[globs.index("") + 1 :] if "" in globs else globs
         task["mcp_config"] = mcp_config and os.path.abspath(mcp_config)
         given = {key: value for key, value in task.items() if value is not None}
+        if (own := arguments.pop("user_settings")) is not None:
+            config = config.changed(user_settings=own)
         command(config=config.changed(task=given), **arguments)
 
     return wrapper

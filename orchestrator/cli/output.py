@@ -7,11 +7,18 @@ that keep the live line below what is printed.
 import json
 import logging
 import sys
-from collections.abc import Iterable, Sequence
+import threading
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 
 import click
 
 from orchestrator.text import one_line, printable
+
+_MAX_HELD = 200
+_held: list[deque[tuple[str, str | None]]] = []
+_holding = threading.Lock()
 
 
 def result(text: str) -> None:
@@ -20,7 +27,32 @@ def result(text: str) -> None:
 
 def note(text: str, colour: str | None = None) -> None:
     """Progress or advice. Click leaves the colour out unless stderr is a terminal."""
+    with _holding:
+        if _held:
+            _held[-1].append((text, colour))
+            return
+    note_now(text, colour)
+
+
+def note_now(text: str, colour: str | None = None) -> None:
     click.secho(printable(text), sys.stderr, fg=colour)
+
+
+@contextmanager
+def held() -> Iterator[None]:
+    """Notes wait for the end of this block, so that none spoils a screen or poses as a question."""
+    notes = deque[tuple[str, str | None]](maxlen=_MAX_HELD)
+    with _holding:
+        _held.append(notes)
+    try:
+        yield
+    finally:
+        with _holding:
+            _held[:] = [each for each in _held if each is not notes]
+        if len(notes) == _MAX_HELD:
+            note(f"The last {_MAX_HELD} messages follow. See also `orchestrator audit show`.")
+        for each in notes:
+            note(*each)
 
 
 def print_json(value: object) -> None:

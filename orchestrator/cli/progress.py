@@ -1,18 +1,14 @@
-"""What `run` shows while it works, and its question when the policy says to ask."""
+"""What `run` shows while it works."""
 
-import json
 import os
 import sys
-import termios
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any
 
-import anyio
-
-from orchestrator.cli import stdio
 from orchestrator.cli.output import note
+from orchestrator.cli.questions import Questions
 from orchestrator.text import one_line
 
 if TYPE_CHECKING:
@@ -20,7 +16,6 @@ if TYPE_CHECKING:
     from rich.live import Live
 
 _WIDTH = 160
-_TOO_LATE_SECONDS = 1
 
 
 @contextmanager
@@ -59,11 +54,10 @@ class Progress:
         self._labels = [f"[{n}] " for n in range(1, attempts + 1)] if attempts > 1 else [""]
         self._showing, self._viewers = ExitStack(), 0
         self._started = time.monotonic()
-        self._calls = 0
+        self._calls, self._call_ids = 0, set[str]()
         self._cost = 0.0
         self._line: Live | None = None
-        self._asking = anyio.Lock()
-        self._unanswered = False
+        self.questions = Questions(pause=self._paused)
 
     def __str__(self) -> str:
         seconds = time.monotonic() - self._started
@@ -92,6 +86,14 @@ class Progress:
             what = data.get("tool") or "model request"
             note(one_line(f"{label}  denied {what}: {data.get('reason')}", 2 * _WIDTH), "yellow")
 
+    def on_event_at_terminal(self, event: dict[str, Any]) -> None:
+        """The interface shows the rest itself."""
+        if event["kind"] == "tool.verdict" and not event["data"]["host_tool"]:
+            self._call_ids.add(event["data"]["tool_use_id"])
+            self._calls = len(self._call_ids)
+        elif event["kind"] == "model.reply":
+            self.on_event(0, event)
+
     def on_message(self, index: int, message: "Message") -> None:
         from claude_agent_sdk import AssistantMessage, SystemMessage, ToolUseBlock
 
@@ -108,32 +110,20 @@ class Progress:
     ) -> "PermissionResult":
         from claude_agent_sdk import PermissionResultAllow, PermissionResultDeny
 
-        async with self._asking:
-            if self._line:
-                self._line.stop()
-            try:
-                # The whole call, as JSON in ASCII: nothing in it can hide or pose as other text.
-                note(f"The agent wants to call {json.dumps(tool)} with:", "yellow")
-                note(json.dumps(input, indent=2))
-                answer = await self._read_answer()
-            finally:
-                if self._line:
-                    self._line.start()
-                    self._line.console.show_cursor()
-        if answer in ("y", "yes"):
+        if await self.questions.may_call(tool, input):
             return PermissionResultAllow()
         return PermissionResultDeny(message="The user said no.")
 
-    async def _read_answer(self) -> str:
-        """What was typed before the question, or for one that was withdrawn, is no answer to it."""
-        if self._unanswered:
-            await anyio.sleep(_TOO_LATE_SECONDS)
-        termios.tcflush(0, termios.TCIFLUSH)
-        stdio.write(2, b"Allow it? [y/N] ")
-        self._unanswered = True
-        await anyio.wait_readable(0)
-        self._unanswered = False
-        return stdio.read(0, 4096).decode(errors="replace").strip().lower()
+    @contextmanager
+    def _paused(self) -> Iterator[None]:
+        if self._line:
+            self._line.stop()
+        try:
+            yield
+        finally:
+            if self._line:
+                self._line.start()
+                self._line.console.show_cursor()
 
 
 def _note_retry(claim: dict[str, Any]) -> None:

@@ -16,6 +16,7 @@ from orchestrator.cli.options import (
     json_flag,
     with_include,
     with_principal,
+    with_publish,
     with_sandbox_config,
     with_task,
     with_variables,
@@ -29,7 +30,7 @@ if TYPE_CHECKING:
     from orchestrator.config import SandboxConfig
     from orchestrator.principal import Principal
     from orchestrator.run.attempts import Attempts
-    from orchestrator.run.plan import Plan, RunRequest
+    from orchestrator.run.plan import RunRequest
     from orchestrator.run.task import Outcome
 
 
@@ -77,6 +78,7 @@ def _task_options(command: Command) -> Command:
 @with_sandbox_config
 @with_include
 @with_variables
+@with_publish
 @with_task
 @with_devcontainer
 @with_principal
@@ -89,19 +91,31 @@ def run(config: SandboxConfig, principal: Principal, workspace: str | None, **ta
 
 @click.command()
 @click.argument("resumed", metavar="RUN")
-@click.argument("prompt")
+@click.argument("prompt", required=False)
 @_task_options
 @with_sandbox_config
 @with_include
 @with_variables
+@with_publish
 @with_task
 def resume(config: SandboxConfig, resumed: str, **task: Any) -> None:
-    """Carry on a run's files, conversation and settings in a new sandbox."""
+    """Carry on a run's files, conversation and settings in a new sandbox.
+
+    With no PROMPT, in Claude Code's own interface.
+    """
     from orchestrator.run.plan import RunRequest
 
     if click.get_current_context().params["include"]:
         output.note("A resumed run has its own files, so --include copies none in.", "yellow")
-    _perform(lambda: RunRequest(config, resume=resumed), **task)
+    if task["prompt"] is not None:
+        return _perform(lambda: RunRequest(config, resume=resumed), **task)
+    from orchestrator.cli.interactive import converse
+
+    turns = click.get_current_context().params["max_turns"]
+    if task["attachments"] or task["count"] > 1 or task["as_json"] or turns:
+        raise ConfigError("--attach, --attempts, --json and --max-turns need a PROMPT.")
+    config = _with_flags(config, task["artifacts"], task["budget"])
+    return converse(RunRequest(config, resume=resumed))
 
 
 def _perform(
@@ -136,6 +150,8 @@ def _perform(
         async def attempt(index: int, asked: RunRequest) -> None:
             nonlocal stdin_settled
             asked = replace(asked, on_event=partial(progress.on_event, index))
+            if agent and config.network.mode == "proxy":
+                asked = replace(asked, on_blocked=progress.questions.may_reach)
             async with await open_run(asked) as live:
                 options = await importing
                 if not (live.plan.origin or asked.resume or index):
@@ -188,6 +204,8 @@ def _with_flags(config: SandboxConfig, globs: tuple[str, ...], usd: float | None
 def _report(outcome: Outcome, attempts: Attempts | None, totals: str, as_json: bool) -> None:
     from dataclasses import asdict
 
+    from orchestrator.cli import summary
+
     every = attempts.outcomes() if attempts and len(attempts.tasks) > 1 else []
     try:
         if as_json:
@@ -203,23 +221,4 @@ def _report(outcome: Outcome, attempts: Attempts | None, totals: str, as_json: b
             facts = f"Attempt {number}, run {each.run_id or '-'}, ${each.cost_usd:.4f}: {state}"
             output.note(one_line(facts, 200))
         run = attempts.tasks[attempts.chosen].run if attempts else None
-        _summarise(outcome, totals, run.plan if run else None)
-
-
-def _summarise(outcome: Outcome, totals: str, plan: Plan | None) -> None:
-    if run_id := outcome.run_id:
-        done = outcome.status == Status.DONE
-        output.note(f"{outcome.status.replace('_', ' ')}: {totals}", "green" if done else "red")
-        advice.list_files("Changed", outcome.changed_files)
-        advice.list_files("Held", outcome.held_files)
-        advice.list_files("Protected, but changed", outcome.protected_changes)
-        for copy in outcome.artifacts.values():
-            output.note(one_line(f"Artifact: {copy}"))
-        if outcome.verified:
-            output.note(f"Verified in a fresh sandbox. Its receipt: orchestrator receipt {run_id}")
-        if outcome.changed_files and plan:
-            advice.next_steps(run_id, plan, done=done)
-    if outcome.error:
-        output.note(f"error: {one_line(outcome.error)}")
-    if outcome.output and outcome.status != Status.DONE and "logs" not in (outcome.error or ""):
-        output.note(f"What it printed: orchestrator logs {outcome.run_id}")
+        summary.show(outcome, totals, run.plan if run else None)

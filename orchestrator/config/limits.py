@@ -20,7 +20,7 @@ class Limits(Section):
     scratch: Size = 1 * GIB
     """The size of /tmp, and of the home folder."""
     timeout: Duration = 30 * 60
-    """How long a run may last, and each step of its cached set-up."""
+    """How long a run may last, and each step of its cached set-up. In a terminal: 8 hours."""
     message: Size = 64 * MIB
     """One message from the agent process."""
     output: Size = 64 * MIB

@@ -145,6 +145,8 @@ class Network(Section):
     """With "none", only the model and `forwards`. With "proxy", also `allow` and `rules`."""
     allow: Annotated[tuple[Host, ...], Names] = ()
     """`HOST`, `*.DOMAIN` or `*`, each with `:PORT` or else on 80 and 443. Empty: nothing."""
+    ask: bool = True
+    """Ask about a host that is not listed, where there is a terminal or `on_blocked`."""
     rules: tuple[NetworkRule, ...] = ()
     """Hosts that are limited by method or path, or get a credential. The first match applies."""
     forwards: tuple[Forward, ...] = ()

@@ -40,6 +40,8 @@ class SandboxConfig(Section):
     """A shipped profile ("default" or "debug"), or the path of a profile of your own."""
     trust_project_settings: bool = False
     """Let the workspace's own hooks, permission rules, variables and .mcp.json take effect."""
+    user_settings: bool = False
+    """Give the agent your own CLAUDE.md, rules, skills, agents and commands, from ~/.claude."""
     forges: tuple[ForgeSettings, ...] = ()
     """Your own instances of GitHub and GitLab, for `push --pr`."""
     environment: Environment = Environment()

@@ -23,7 +23,7 @@ from orchestrator.run import runloop
 from orchestrator.run.live import LiveRun
 from orchestrator.run.plan import RunRequest, workspace_folder, workspace_of
 from orchestrator.run.supervisor import open_run
-from orchestrator.run.task import UnattendedTask, unattended
+from orchestrator.run.task import RunTask, unattended
 from orchestrator.tasks import task_group
 
 _ATTEMPTS = 3
@@ -107,7 +107,7 @@ class _Batch:
         own = task.model_dump(include={"setup", "check", "verify", "protect"}, exclude_none=True)
         config = self.config.changed(task=own)
         setup, error = config.task.setup, None
-        attempt = UnattendedTask(task.prompt, config.task)
+        attempt = RunTask(config.task, task.prompt)
         try:
             workspace = workspace_of(task.workspace or None) or workspace_folder(self.options.cwd)
             asked = RunRequest(config, workspace, task.principal or self.principal)

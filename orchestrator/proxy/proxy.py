@@ -26,6 +26,7 @@ from orchestrator.guard.network.destinations import ALLOW_FLAG, BY_RULES, Destin
 from orchestrator.guard.network.injection import Injection
 from orchestrator.guard.network.request import Origin, ProxyRequest, read_target, read_url
 from orchestrator.guard.verdict import Denied, Verdict
+from orchestrator.proxy.consent import Consent
 from orchestrator.proxy.dial import Connector, Dialler, Resolver, system_resolver
 from orchestrator.proxy.doubts import doubts
 from orchestrator.proxy.explain import explain, tell
@@ -59,7 +60,9 @@ class Proxy:
         resolve: Resolver = system_resolver,
         connect: Connector = anyio.connect_tcp,
         allow_by: str = ALLOW_FLAG,
+        ask: Callable[[str, int], Awaitable[object]] | None = None,
     ) -> None:
+        self._consent = ask and Consent(ask, run.trail)
         self._destinations = Destinations(config.network, allow_by)
         self._dialler = Dialler(self._destinations, setup, resolve, connect)
         # A company's proxy is for HTTP: a database's client on the host would not ask it either.
@@ -119,8 +122,10 @@ class Proxy:
         with shielded(CLOSE_SECONDS):
             await self._one_ended.until(lambda: not self._serving)
 
-    async def _serve(self, stream: ByteStream, tunnel: Origin | None) -> None:
-        """Answer requests: those made to a proxy, or else those made inside `tunnel`."""
+    async def _serve(
+        self, stream: ByteStream, tunnel: Origin | None, yes: Verdict | None = None
+    ) -> None:
+        """Answer requests: those made to a proxy, or those inside `tunnel`, opened by `yes`."""
         kept: _Kept = {}
         target = tunnel.target if tunnel else None
 
@@ -128,7 +133,7 @@ class Proxy:
             seen = RequestSoFar(exchange.method, target)
             try:
                 if exchange.method != "CONNECT":
-                    await self._request(exchange, seen, tunnel, kept)
+                    await self._request(exchange, seen, tunnel, kept, yes)
                 elif tunnel:
                     raise Denied("a tunnel cannot be opened inside a tunnel")
                 else:
@@ -162,7 +167,12 @@ class Proxy:
             await anyio.aclose_forcefully(server)
 
     async def _request(
-        self, exchange: Exchange, seen: RequestSoFar, tunnel: Origin | None, kept: _Kept
+        self,
+        exchange: Exchange,
+        seen: RequestSoFar,
+        tunnel: Origin | None,
+        kept: _Kept,
+        yes: Verdict | None,
     ) -> None:
         origin, resource = read_url(exchange.target, tunnel)
         websocket = (exchange.header("upgrade") or "").lower() == "websocket"
@@ -172,7 +182,7 @@ class Proxy:
         seen.target, seen.path = origin.target, request.path
         if not origin.tls and await self._served_inside(exchange, origin.target, request):
             return
-        verdict = _obey(self._destinations.request(request))
+        verdict = await self._obey_or_ask(origin.target, self._destinations.request(request), yes)
         injection = await self._keyring.injection(origin.target.host, verdict)
         headers = request.as_judged(end_to_end(exchange.headers))
         on_401 = partial(self._keyring.rejected, verdict.by)
@@ -211,7 +221,7 @@ class Proxy:
         target = seen.target = read_target(exchange.target)
         if await self._served_inside(exchange, target, None):
             return
-        verdict = _obey(self._destinations.connection(target))
+        verdict = await self._obey_or_ask(target, self._destinations.connection(target))
         origin, plan, hop = Origin(target, tls=True), None, None
         if verdict.by != BY_RULES:  # such a host is not even looked up until a request is allowed
             plan, hop = await self._dialler.plan(origin)
@@ -219,11 +229,19 @@ class Proxy:
         with suppress(*STREAM_ERRORS):
             tls, client = await opening(await exchange.tunnel(), target)
             if not tls:  # so it is HTTP, with every request checked, or it goes nowhere
-                await self._serve(client, Origin(target, tls=False))
+                await self._serve(client, Origin(target, tls=False), verdict)
             elif plan:
                 await self._tunnel(client, plan, hop)
             else:
                 await self._serve(await self._terminate(client, target), origin)
+
+    async def _obey_or_ask(
+        self, target: Target, verdict: Verdict, yes: Verdict | None = None
+    ) -> Verdict:
+        """What a person said to a tunnel holds for the requests in it, which go nowhere else."""
+        if self._consent and self._destinations.may_ask(target, verdict):
+            verdict = await self._consent.given(target, verdict) if yes is None else yes
+        return _obey(verdict)
 
     async def _served_inside(
         self, exchange: Exchange, target: Target, request: ProxyRequest | None

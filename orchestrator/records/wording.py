@@ -24,6 +24,8 @@ _WORDS = {
     "service.connection": ("Connection to {name}", ""),
     "service.ended": ("Service {name} ended", "exit {exit_code}"),
     "port.published": ("Port {port} published", "at 127.0.0.1:{host_port}"),
+    "network.answer": ("Asked about {host}:{port}", "{answer}"),
+    "host_server.started": ("Host server {name}", "{program}"),
     "workspace.saved": ("First checkpoint", ""),
     "checkpoint.last": ("Last checkpoint", "{calls_saved} of {calls_made} calls"),
     "verify.started": ("Verification started", "in a fresh sandbox"),

@@ -11,7 +11,7 @@ from orchestrator.errors import OrchestratorError, Status
 from orchestrator.records.attempts import Race
 from orchestrator.records.runs import RunStore
 from orchestrator.run.plan import RunRequest
-from orchestrator.run.task import Outcome, UnattendedTask
+from orchestrator.run.task import Outcome, RunTask
 from orchestrator.tasks import in_thread, shielded, task_group
 
 log = logging.getLogger(__name__)
@@ -22,7 +22,7 @@ class Attempts:
 
     def __init__(self, prompt: str, asked: RunRequest, count: int) -> None:
         self._asked = replace(asked, config=_sharing_a_cap(asked.config, count))
-        self.tasks = [UnattendedTask(prompt, asked.config.task) for _ in range(count)]
+        self.tasks = [RunTask(asked.config.task, prompt) for _ in range(count)]
         self._errors: dict[int, OrchestratorError] = {}
         self._kept: int | None = None
 

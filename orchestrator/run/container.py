@@ -19,16 +19,18 @@ from orchestrator.environment import boot
 from orchestrator.errors import OrchestratorError
 from orchestrator.gateway import providers
 from orchestrator.guard.gate.protocol import build_validators
-from orchestrator.layout import GATEWAY_PORT, PROXY_PORT
+from orchestrator.layout import GATEWAY_PORT, HOME, PROXY_PORT
 from orchestrator.tasks import stage
 from orchestrator.wire.guest import Guest, refuse
 from orchestrator.wire.process import PipeEnded, Process
-from orchestrator.workspace.inbound.loading import Workspace, copy_in
+from orchestrator.workspace.inbound.loading import Workspace, copy_in, copy_together
 from orchestrator.workspace.inbound.source import Source
 
 if TYPE_CHECKING:
     from orchestrator.environment.setup import Prepared
     from orchestrator.proxy.setup import Setup
+
+_CLAUDE_FOLDER = f"{HOME}/.claude"
 
 
 class BootedContainer:
@@ -108,6 +110,9 @@ class BootedContainer:
             if inside not in self._copied:
                 await copy_in(self.guest, host_path, inside, self._config)
                 self._copied.add(inside)
+        if command.user_files and _CLAUDE_FOLDER not in self._copied:
+            await copy_together(self.guest, command.user_files, _CLAUDE_FOLDER, self._config)
+            self._copied.add(_CLAUDE_FOLDER)
         for path, data in command.files.items():
             await self.guest.write_file(path, data)
         return await self.guest.spawn([*command.argv, *more_arguments], env=command.environment)

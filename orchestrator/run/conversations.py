@@ -16,7 +16,8 @@ from orchestrator.agent.history.side_files import SideFiles
 from orchestrator.agent.history.transcripts import Conversation, Transcript
 from orchestrator.agent.options.command import Command
 from orchestrator.errors import ConfigError, LimitError, OrchestratorError
-from orchestrator.guard.gate.protocol import Json, table
+from orchestrator.guard.gate.protocol import Json, table, text
+from orchestrator.records.audit import Source
 from orchestrator.records.run import Run
 from orchestrator.records.runs import RunRecord, RunStore
 from orchestrator.run.plan import Plan, earlier_run
@@ -47,11 +48,15 @@ class Conversations:
         self._sessions: list[str] = []
         self._prompt: str | None = None
 
-    def note_prompt(self, message: Json) -> None:
+    @property
+    def newest(self) -> str | None:
+        return self._sessions[-1] if self._sessions else None
+
+    def note_prompt(self, message: Json, source: Source = "host") -> None:
         content = table(message.get("message")).get("content")
         if isinstance(content, list):
-            content = "\n".join(table(block).get("text", "") for block in content)
-        self._run.trail.record("agent.prompt", prompt=content)
+            content = "\n".join(text(table(block).get("text")) for block in content)
+        self._run.trail.record("agent.prompt", source=source, prompt=content)
         self._prompt = self._prompt or str(content)
 
     async def note(self, file: str, entries: list[Json]) -> None:

@@ -2,14 +2,14 @@
 
 import logging
 import re
-from collections.abc import AsyncIterator, Mapping
-from contextlib import AsyncExitStack, aclosing, asynccontextmanager
+from collections.abc import AsyncIterator, Callable, Coroutine, Mapping
+from contextlib import aclosing, asynccontextmanager
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from anyio.abc import ByteStream
+import anyio
+from anyio.abc import ByteStream, TaskGroup, TaskStatus
 
-from orchestrator.config import SandboxConfig
 from orchestrator.config.hosts import Target
 from orchestrator.egress import offline
 from orchestrator.environment import services
@@ -19,8 +19,7 @@ from orchestrator.records.run import Run
 from orchestrator.run.container import BootedContainer
 from orchestrator.run.lifecycle import Lifecycle
 from orchestrator.run.plan import Plan
-from orchestrator.tasks import shielded
-from orchestrator.wire.guest import Guest
+from orchestrator.tasks import background, shielded
 
 if TYPE_CHECKING:
     from orchestrator.proxy.proxy import Proxy
@@ -40,11 +39,13 @@ async def open_egress(
     guest.memory.stop_with(life.stop)
     async with (
         Gateway(plan.config, record, life.stop, guest.memory) as gateway,
-        aclosing(Egress(plan.config, record, container, gateway)) as egress,
-        AsyncExitStack() as ports,
+        background() as ports,
+        aclosing(Egress(plan, record, container, gateway, ports)) as egress,
+        services.running(plan.config, record, guest, life.stop),
     ):
         try:
-            await _open_ports(ports, plan.config, record, guest, life)
+            for pair in plan.config.network.publish:
+                await egress.publish(pair)
             for forward in plan.config.network.forwards:
                 guest.listen(forward.port, partial(egress.forward, Target.parse(forward.to)))
             guest.listen(PROXY_PORT, egress.serve_proxy)
@@ -54,25 +55,18 @@ async def open_egress(
             guest.hang_up()
 
 
-async def _open_ports(
-    stack: AsyncExitStack, config: SandboxConfig, record: Run, guest: Guest, life: Lifecycle
-) -> None:
-    if config.environment.services:
-        await stack.enter_async_context(services.running(config, record, guest, life.stop))
-    for pair in config.network.publish:
-        from orchestrator.proxy.publish import published  # most runs do not wait for this import
-
-        outside, inside = map(int, pair.split(":"))
-        most = config.limits.streams
-        await stack.enter_async_context(published(guest, record.trail, outside, inside, most))
-
-
 class Egress:
     def __init__(
-        self, config: SandboxConfig, record: Run, container: BootedContainer, gateway: Gateway
+        self,
+        plan: Plan,
+        record: Run,
+        container: BootedContainer,
+        gateway: Gateway,
+        ports: TaskGroup,
     ) -> None:
-        self.gateway = gateway
-        self._config, self._record, self._guest = config, record, container.guest
+        self.gateway, self._ports = gateway, ports
+        self._config, self._record, self._guest = plan.config, record, container.guest
+        self._on_blocked = plan.on_blocked
         self._proxy = self._open_proxy(container.proxy) if container.proxy else None
         self._hints = None if container.proxy else offline.Hints()
 
@@ -81,6 +75,28 @@ class Egress:
         await self.gateway.check(variables)
         if (self._proxy or self._config.network.forwards) and "ANTHROPIC_BASE_URL" in variables:
             self._any_proxy().reserve(variables["ANTHROPIC_BASE_URL"])
+
+    async def publish(self, pair: str) -> tuple[int, Callable[[], Coroutine[Any, Any, None]]]:
+        """Open HOST_PORT:PORT. Returns the host's port, and how to close it before the run does."""
+        from orchestrator.proxy.publish import published  # most runs do not wait for this import
+
+        outside, inside = map(int, pair.split(":"))
+        trail, most = self._record.trail, self._config.limits.streams
+        unwanted, closed = anyio.Event(), anyio.Event()
+
+        async def listen(*, task_status: TaskStatus[int]) -> None:
+            try:
+                async with published(self._guest, trail, outside, inside, most) as port:
+                    task_status.started(port)
+                    await unwanted.wait()
+            finally:
+                closed.set()
+
+        async def close() -> None:
+            unwanted.set()
+            await closed.wait()
+
+        return await self._ports.start(listen), close
 
     def note_output(self, text: str) -> None:
         """What a command or a tool printed."""
@@ -107,7 +123,7 @@ class Egress:
     def _open_proxy(self, setup: "Setup") -> "Proxy":
         from orchestrator.proxy.proxy import Proxy
 
-        return Proxy(self._config, self._record, setup, self._guest)
+        return Proxy(self._config, self._record, setup, self._guest, ask=self._on_blocked)
 
     async def serve_proxy(self, stream: ByteStream) -> None:
         await self._any_proxy().serve(stream)

@@ -11,7 +11,7 @@ from claude_agent_sdk import ClaudeAgentOptions, Message, Transport
 from orchestrator.config import SandboxConfig
 from orchestrator.errors import ConfigError
 from orchestrator.principal import Principal
-from orchestrator.run.plan import RunRequest, workspace_folder
+from orchestrator.run.plan import OnBlocked, RunRequest, workspace_folder
 from orchestrator.run.transport import SandboxTransport
 from orchestrator.tasks import shielded
 
@@ -22,16 +22,18 @@ def spawn_claude_code_process(
     *,
     principal: Principal | None = None,
     on_event: Callable[[dict[str, Any]], None] | None = None,
+    on_blocked: OnBlocked | None = None,
 ) -> Transport:
     """A transport for the SDK's own `query` or `ClaudeSDKClient`. Give those the same options.
 
     Each connection is one run in a new sandbox, with `options.cwd`, if set, as its workspace.
     `on_event` gets each event of the audit trail, on another thread.
+    `on_blocked` is as in `Sandbox`.
     """
     options = options or ClaudeAgentOptions()
     config, workspace = config or SandboxConfig.load(), workspace_folder(options.cwd)
     asked = RunRequest(config, workspace, principal, on_event=on_event, drop_in=True)
-    return SandboxTransport(options, asked)
+    return SandboxTransport(options, asked, on_blocked)
 
 
 async def query(
@@ -42,10 +44,13 @@ async def query(
     config: SandboxConfig | None = None,
     principal: Principal | None = None,
     on_event: Callable[[dict[str, Any]], None] | None = None,
+    on_blocked: OnBlocked | None = None,
 ) -> AsyncIterator[Message]:
     """`claude_agent_sdk.query`, in a sandbox. `orchestrator diff` shows what the run changed."""
-    transport = _sandboxed(transport, config, principal, on_event) or spawn_claude_code_process(
-        options, config, principal=principal, on_event=on_event
+    transport = _sandboxed(
+        transport, config, principal, on_event, on_blocked
+    ) or spawn_claude_code_process(
+        options, config, principal=principal, on_event=on_event, on_blocked=on_blocked
     )
     messages = claude_agent_sdk.query(prompt=prompt, options=options, transport=transport)
     try:
@@ -74,11 +79,16 @@ class ClaudeSDKClient(claude_agent_sdk.ClaudeSDKClient):
         config: SandboxConfig | None = None,
         principal: Principal | None = None,
         on_event: Callable[[dict[str, Any]], None] | None = None,
+        on_blocked: OnBlocked | None = None,
     ) -> None:
         super().__init__(options)
-        self._given = _sandboxed(transport, config, principal, on_event)
+        self._given = _sandboxed(transport, config, principal, on_event, on_blocked)
         self._spawn = functools.partial(
-            spawn_claude_code_process, config=config, principal=principal, on_event=on_event
+            spawn_claude_code_process,
+            config=config,
+            principal=principal,
+            on_event=on_event,
+            on_blocked=on_blocked,
         )
 
     async def connect(self, prompt: str | AsyncIterable[dict[str, Any]] | None = None) -> None:
@@ -94,5 +104,5 @@ def _sandboxed(transport: Transport | None, *settings: object) -> Transport | No
             "import this name from claude_agent_sdk."
         )
     if transport and any(setting is not None for setting in settings):
-        raise ConfigError("With a transport, give config, principal and on_event to that.")
+        raise ConfigError("With a transport, give config, principal and the callbacks to that.")
     return transport

@@ -18,7 +18,7 @@ from orchestrator.run.plan import Plan
 from orchestrator.run.saver import Saver
 from orchestrator.run.verification import Verification, Verifier
 from orchestrator.tasks import shielded
-from orchestrator.wire.process import Process
+from orchestrator.wire.process import Process, Window
 from orchestrator.workspace.changes import Changes
 
 T = TypeVar("T")
@@ -69,23 +69,31 @@ class LiveRun:
         *,
         env: Mapping[str, str] | None = None,
         cwd: str | None = None,
+        window: Window | None = None,
+        known_as: Sequence[str] = (),
     ) -> T:
         """Run a command for the host. `attend` serves its streams and waits for it."""
+        recorded = [*map(str, known_as or argv)]
 
         async def work() -> T:
-            self.record.trail.record("command.started", argv=[*map(str, argv)])
+            self.record.trail.record("command.started", argv=recorded)
             self.container.discard_waiting_agent()  # it would not see what the command changes
-            async with await self.container.guest.spawn(argv, env=env, cwd=cwd) as process:
+            starting = self.container.guest.spawn(argv, env=env, cwd=cwd, window=window)
+            async with await starting as process:
                 outcome = await attend(process)
             self.saver.note_change()
             code = process.exit_code
-            self.record.trail.record("command", source="container", argv=argv, exit_code=code)
+            self.record.trail.record("command", source="container", argv=recorded, exit_code=code)
             await self.agents.look_for_fault(code)
             if self.life.fault:
                 raise self.life.reason()
             return outcome
 
         return await self.do(work)
+
+    async def publish(self, pair: str) -> tuple[int, Callable[[], Coroutine[Any, Any, None]]]:
+        """The host's port, and how to close it before the run does."""
+        return await self.do(lambda: self.egress.publish(pair))
 
     async def read_file(self, path: str) -> bytes:
         limit = self.plan.config.limits.output

@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from os import PathLike
@@ -24,6 +24,13 @@ from orchestrator.workspace.delivery.sealed import checked_save, save_of
 
 log = logging.getLogger(__name__)
 
+OnBlocked = Callable[[str, int], Awaitable[str] | str]
+"""A program's callback. It is told a host and a port, and answers "once", "run" or "no"."""
+AskAboutHost = Callable[[str, int], Awaitable[object]]
+"""The same, to be awaited on the runs' loop."""
+
+_WORKING_DAY = 8 * 3600
+
 
 @dataclass(frozen=True)
 class RunRequest:
@@ -39,6 +46,8 @@ class RunRequest:
     """Its program was written for the stock SDK, and knows nothing of copies and changes."""
     inherits: bool = False
     """Nobody chose `config`, so the settings of the run that is resumed go on top of it."""
+    on_blocked: AskAboutHost | None = None
+    at_terminal: bool = False
 
     @property
     def folder(self) -> Path | None:
@@ -61,6 +70,9 @@ class Plan:
     """Its first agent, if that is known, to be started while the files go in."""
     on_event: Callable[[Event], None] | None
     drop_in: bool
+    on_blocked: AskAboutHost | None
+    chosen: SandboxConfig
+    """`config` without what holds only while someone attends, for a run that resumes this one."""
 
     @property
     def origin(self) -> str:
@@ -73,7 +85,11 @@ async def make_plan(asked: RunRequest, command: Command | None) -> Plan:
     config, workspace, parent = asked.config, asked.folder, None
     remote = asked.workspace if isinstance(asked.workspace, Remote) else None
     folder = workspace.resolve() if workspace else None
-    if asked.drop_in and command and (command.resume is not None or command.continues):
+    if (
+        (asked.drop_in or asked.at_terminal)
+        and command
+        and (command.resume is not None or command.continues)
+    ):
         resume = await in_thread(_unapplied_run, asked.config, principal, command, folder)
         asked = replace(asked, workspace=None, resume=resume) if resume else asked
     if asked.resume:
@@ -81,8 +97,18 @@ async def make_plan(asked: RunRequest, command: Command | None) -> Plan:
         principal, remote = parent.principal, parent.remote
         workspace = folder = Path(parent.workspace) if parent.workspace and not remote else None
         config = await in_thread(_settings_after, parent, asked)
-    how = asked.on_event, asked.drop_in
-    return Plan(config, principal, folder, workspace, remote, parent, command, *how)
+    how = asked.on_event, asked.drop_in, asked.on_blocked if config.network.ask else None
+    files = folder, workspace, remote, parent
+    return Plan(attended(config, asked), principal, *files, command, *how, config)
+
+
+def attended(config: SandboxConfig, asked: RunRequest) -> SandboxConfig:
+    """Other defaults suit a run that someone attends. What the user has set stays."""
+    if asked.at_terminal and "timeout" not in config.limits.model_fields_set:
+        config = config.changed(limits={"timeout": _WORKING_DAY})
+    if asked.on_blocked and config.network.ask and "mode" not in config.network.model_fields_set:
+        config = config.changed(network={"mode": "proxy"})  # with nothing allowed, but by a yes
+    return config
 
 
 def workspace_of(named: str | PathLike[str] | None) -> Path | Remote | None:
@@ -125,7 +151,7 @@ def earlier_run(
 def _unapplied_run(
     config: SandboxConfig, principal: Principal, command: Command, folder: Path | None
 ) -> str | None:
-    """An SDK program that resumes a conversation expects the files that it left, too."""
+    """Whoever resumes a conversation by its id expects the files that it left, too."""
     record = earlier_run(config, principal, command, str(folder or ""))
     if record is None or record.workspace != str(folder or ""):
         return None

@@ -10,6 +10,7 @@ Every task here descends from one task group, and is cancelled only through its 
 import asyncio
 import concurrent.futures.thread  # noqa: F401 (imported first, its pools are shut after `at_exit`)
 import functools
+import inspect
 import logging
 import os
 import threading
@@ -156,6 +157,36 @@ def handing_back(callback: Callable[[T], object]) -> Callable[[T], Awaitable[obj
         return outcome.result()
 
     return hand_back
+
+
+def asking_back(callback: Callable[..., object]) -> Callable[..., Awaitable[object]]:
+    """For one that may be slow. An async one runs on the program's loop, any other on a thread."""
+    post, token = _poster(), anyio.lowlevel.current_token()
+
+    async def ask(*arguments: object) -> object:
+        scopes: list[anyio.CancelScope] = []
+
+        def withdraw() -> None:
+            for scope in scopes:
+                scope.cancel()
+
+        async def there(answer: Awaitable[object]) -> object:
+            with anyio.CancelScope() as scope:
+                scopes.append(scope)
+                return await answer
+            return None
+
+        def in_worker() -> object:
+            if inspect.isawaitable(answer := callback(*arguments)):
+                return anyio.from_thread.run(there, answer, token=token)
+            return answer
+
+        try:
+            return await anyio.to_thread.run_sync(in_worker, abandon_on_cancel=True)
+        finally:
+            post(withdraw)
+
+    return ask
 
 
 def cancelling() -> bool:

@@ -3,7 +3,7 @@
 import posixpath
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from os import PathLike
 from typing import TYPE_CHECKING, Any, Self
 
@@ -16,10 +16,11 @@ from orchestrator.layout import WORKSPACE
 from orchestrator.principal import Principal
 from orchestrator.run import runloop
 from orchestrator.run.live import LiveRun
-from orchestrator.run.plan import RunRequest, workspace_of
+from orchestrator.run.plan import OnBlocked, RunRequest, workspace_of
 from orchestrator.run.spare import Spare
 from orchestrator.run.supervisor import open_run
 from orchestrator.run.verification import Verification
+from orchestrator.tasks import shielded
 from orchestrator.wire.process import Completed, Process
 from orchestrator.workspace.changes import Changes
 
@@ -43,7 +44,8 @@ class Sandbox:
     With no `config`, the user's own settings apply (`SandboxConfig.load`). `resume` names an
     earlier run: this one starts with its files, and its first client continues its conversation.
     With no `config`, it has that run's settings too.
-    `on_event` gets each event of the audit trail, on another thread.
+    `on_event` gets each event of the audit trail, on another thread. `on_blocked(host, port)` is
+    asked about a host that is not allowed, and returns "once", "run" or "no". It may be async.
     """
 
     def __init__(
@@ -54,7 +56,9 @@ class Sandbox:
         principal: Principal | None = None,
         resume: str | None = None,
         on_event: Callable[[dict[str, Any]], None] | None = None,
+        on_blocked: OnBlocked | None = None,
     ) -> None:
+        self._on_blocked = on_blocked
         files, settings = workspace_of(workspace), config or SandboxConfig.load()
         self._asked = RunRequest(settings, files, principal, resume, on_event, inherits=not config)
         self._run: LiveRun | None = None
@@ -62,7 +66,10 @@ class Sandbox:
     async def __aenter__(self) -> Self:
         if self._run:
             raise ConfigError("A Sandbox is used once. Make a new one.")
-        self._run = await runloop.keep(open_run(self._asked, None, self._claim), LiveRun.interrupt)
+        asked = replace(
+            self._asked, on_blocked=self._on_blocked and runloop.asking_back(self._on_blocked)
+        )
+        self._run = await runloop.keep(open_run(asked, None, self._claim), LiveRun.interrupt)
         return self
 
     async def __aexit__(self, _: object, error: BaseException | None, __: object) -> None:
@@ -99,6 +106,20 @@ class Sandbox:
         options = options or ClaudeAgentOptions()
         async with ClaudeSDKClient(options, SandboxTransport(options, self._live)) as client:
             yield client
+
+    @asynccontextmanager
+    async def publish(self, port: int, *, host_port: int = 0) -> AsyncIterator[int]:
+        """For this block, offer a port of the sandbox at 127.0.0.1 on the host.
+
+        Yields the host's port, which is a free one unless `host_port` names it.
+        """
+        checked = self._live.plan.config.changed(network={"publish": f"{host_port}:{port}"})
+        host_port, close = await self._live.publish(checked.network.publish[0])
+        try:
+            yield host_port
+        finally:
+            with shielded():
+                await self._live.at_home(close())
 
     async def exec(
         self,

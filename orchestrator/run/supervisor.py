@@ -184,7 +184,7 @@ class Supervisor:
                 )
             )
         assert self._record is not None
-        await in_thread(inheritance.keep, self._record.folder, plan.config, self._redactor)
+        await in_thread(inheritance.keep, self._record.folder, plan.chosen, self._redactor)
         return self._record
 
     async def _scan(self, claims: AsyncExitStack) -> Source:

@@ -1,7 +1,7 @@
-"""One unattended task in a live run: set-up, the agent, the check, then the verification."""
+"""One task in a live run: set-up, the agent, the check, then the verification."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -61,8 +61,8 @@ def unattended(task: TaskSettings, **options: Any) -> "ClaudeAgentOptions":
     )
 
 
-class UnattendedTask:
-    def __init__(self, prompt: str, settings: TaskSettings) -> None:
+class RunTask:
+    def __init__(self, settings: TaskSettings, prompt: str | None = None) -> None:
         self.run: LiveRun | None = None
         self._prompt, self._settings = prompt, settings
         self._verified: Verification | None = None
@@ -74,6 +74,10 @@ class UnattendedTask:
         options: "ClaudeAgentOptions",
         show: "Callable[[Message], None] | None" = None,
     ) -> None:
+        """With nobody present. Ends the run."""
+        await self.around(live, partial(_converse, self._prompt or "", options, show))
+
+    async def around(self, live: LiveRun, converse: Callable[[LiveRun], Awaitable[None]]) -> None:
         """Ends the run."""
         task = self._settings
         if task.protect and task.check and not task.verify:
@@ -86,7 +90,7 @@ class UnattendedTask:
                     raise OrchestratorError(f"The set-up command exited with code {code}.")
                 await live.do(live.saver.release)
                 self._output = None
-            await _converse(live, self._prompt, options, show)
+            await converse(live)
             if task.check or task.verify:
                 await live.do(partial(live.saver.hold, for_good=True))
             if task.check and (code := await self._shell(live, "check", task.check)):
@@ -144,10 +148,10 @@ class UnattendedTask:
 
 
 async def _converse(
-    live: LiveRun,
     prompt: str,
     options: "ClaudeAgentOptions",
     show: "Callable[[Message], None] | None",
+    live: LiveRun,
 ) -> None:
     from claude_agent_sdk import query
 

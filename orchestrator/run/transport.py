@@ -7,6 +7,7 @@ import json
 import sys
 from collections.abc import AsyncIterator, Iterator
 from contextlib import AsyncExitStack, contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -20,7 +21,7 @@ from orchestrator.agent.process import AgentExited
 from orchestrator.agent.session import Session
 from orchestrator.run import runloop
 from orchestrator.run.live import LiveRun
-from orchestrator.run.plan import RunRequest
+from orchestrator.run.plan import OnBlocked, RunRequest, attended
 from orchestrator.run.supervisor import open_run
 from orchestrator.text import printable
 
@@ -28,8 +29,13 @@ from orchestrator.text import printable
 class SandboxTransport(Transport):
     """Given a live run it starts an agent there. Given a request it opens a run of its own."""
 
-    def __init__(self, options: ClaudeAgentOptions, where: LiveRun | RunRequest) -> None:
-        self._options = options
+    def __init__(
+        self,
+        options: ClaudeAgentOptions,
+        where: LiveRun | RunRequest,
+        on_blocked: OnBlocked | None = None,
+    ) -> None:
+        self._options, self._on_blocked = options, on_blocked
         self._where = where
         self._connection: tuple[LiveRun, Session] | None = None
 
@@ -40,7 +46,10 @@ class SandboxTransport(Transport):
             command = command_for(self._options, where.plan.workspace, where.plan.config)
             self._connection = where, await self._start(where, command)
             return
-        command = command_for(self._options, where.folder, where.config)
+        where = replace(
+            where, on_blocked=self._on_blocked and runloop.asking_back(self._on_blocked)
+        )
+        command = command_for(self._options, where.folder, attended(where.config, where))
         async with AsyncExitStack() as on_failure:
             live = await runloop.keep(open_run(where, command), LiveRun.abandon)
             on_failure.push_async_exit(live)

@@ -53,4 +53,4 @@ def shared_store(tmp_path_factory):
 @pytest.fixture
 def proxy(shared_store, server):
     """`async with proxy(allow=[...]) as rig`, with the keys of `[network]`."""
-    return lambda **network: running(shared_store, server, network)
+    return lambda asking=None, **network: running(shared_store, server, network, asking)

@@ -50,19 +50,23 @@ async def drain(stream):
 
 
 class Rig:
-    def __init__(self, store, server, network):
-        self.server = server
+    def __init__(self, store, server, network, ask):
+        self.server, self.questions = server, []
         self.answers = [PUBLIC]
         self.dial_port = server.server_port
         self.looked_up, self.dialled, self.events, self.events_at_dial = [], [], [], []
         config = SandboxConfig(network={"mode": "proxy", **network})
         self.run = store.begin(Principal(user="u"), on_event=self._note)
         self.setup = Setup.create(config.network, 1)
-        self.proxy = Proxy(config, self.run, self.setup, resolve=self._resolve, connect=self._dial)
+        self.proxy = Proxy(
+            config, self.run, self.setup, resolve=self._resolve, connect=self._dial, ask=ask
+        )
 
     def _note(self, event):
         if event["kind"] == "network.request":
             self.events.append(event["data"])
+        elif event["kind"] == "network.answer":
+            self.questions.append(event["data"])
 
     async def _resolve(self, name):
         self.looked_up.append(name)
@@ -130,8 +134,8 @@ class Rig:
 
 
 @asynccontextmanager
-async def running(store, server, network):
-    rig = Rig(store, server, network)
+async def running(store, server, network, ask=None):
+    rig = Rig(store, server, network, ask)
 
     async def serve(stream):
         async with stream:

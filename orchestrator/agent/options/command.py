@@ -10,13 +10,14 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from orchestrator.agent.options import variables
+from orchestrator.agent.options import user_files, variables
+from orchestrator.agent.options.host_server import HostServerSpec
 from orchestrator.agent.options.paths import Paths, denial_as_error
 from orchestrator.agent.options.settings import DEFAULTS, Translator
 from orchestrator.config import SandboxConfig
 from orchestrator.guard.gate import flags
 from orchestrator.guard.gate.permissions import Permissions
-from orchestrator.guard.gate.protocol import Json, table
+from orchestrator.guard.gate.protocol import Json
 from orchestrator.layout import CLAUDE, HOME, WORKSPACE
 
 log = logging.getLogger(__name__)
@@ -32,6 +33,8 @@ class Command:
     argv: list[str]
     environment: dict[str, str]
     copies: dict[Path, str]
+    user_files: dict[str, Path]
+    """By their names below ~/.claude."""
     files: dict[str, bytes]
     """Written inside before it starts."""
     resume: str | None
@@ -41,6 +44,7 @@ class Command:
     skips_project_settings: bool
     """The stock SDK would have loaded them."""
     permissions: Permissions = field(compare=False)
+    host_servers: Mapping[str, HostServerSpec] = field(compare=False)
     translate_request: Callable[[Json], Json] = field(compare=False)
 
     @property
@@ -48,7 +52,8 @@ class Command:
         """Whether it can start before the workspace is in: nothing that it reads first is there."""
         names_workspace = sum(WORKSPACE in argument for argument in self.argv) > 1
         resumes = self.resume is not None or self.continues
-        return "--setting-sources=" in self.argv and not (names_workspace or resumes)
+        reads_none = {"--setting-sources=", "--setting-sources=user"} & set(self.argv)
+        return bool(reads_none) and not (names_workspace or resumes)
 
 
 def translate(
@@ -66,7 +71,8 @@ def translate(
     # Folders first: rules and servers may name paths in them.
     given.sort(key=lambda each: flags.USES.get(each[0]) != "folder")
     inside = [(flag, _values(flag, values, translator, files)) for flag, values in given]
-    argv = [CLAUDE, *(word for flag, values in inside for word in _spelt(flag, values))]
+    passed = [(flag, values) for flag, values in inside if flags.USES.get(flag) != "host"]
+    argv = [CLAUDE, *(word for flag, values in passed for word in spelt(flag, values))]
 
     # The binary refuses an argument for an option that is to come in `initialize`.
     to_come = last.get("--initialize-fields", "").split(",")
@@ -77,7 +83,7 @@ def translate(
     environment = variables.for_container(environment) | _FIXED_VARIABLES
     if adds_workspace:
         # No settings from the workspace, but as an added folder it still gives its CLAUDE.md.
-        argv.append("--setting-sources=")
+        argv.append("--setting-sources=" + "user" * config.user_settings)
         if "additionalDirectories" not in to_come:
             argv.append(f"--add-dir={WORKSPACE}")
         environment["CLAUDE_CODE_ADDITIONAL_DIRECTORIES_CLAUDE_MD"] = "1"
@@ -85,14 +91,27 @@ def translate(
         argv,
         environment,
         translator.paths.finish_copies(),
+        _user_files(last.get("--setting-sources"), config),
         files,
         resume=last.get("--resume"),
         continues="--continue" in last,
         mirrors="--session-mirror" in last,
         skips_project_settings=adds_workspace,
         permissions=flags.permissions(inside, settings),
+        host_servers=translator.host_servers,
         translate_request=translator.request,
     )
+
+
+def _user_files(sources: str | None, config: SandboxConfig) -> dict[str, Path]:
+    """`sources` is the program's own choice, if it made one. That alone reads nothing here."""
+    wanted = sources is None or "user" in sources.replace(" ", "").split(",")
+    if wanted and sources and not config.user_settings:
+        variables.warn(
+            'setting_sources has "user", but a sandbox reads nothing in the host\'s ~/.claude. '
+            "To bring your CLAUDE.md, skills, agents and commands, set user_settings = true."
+        )
+    return user_files.find() if wanted and config.user_settings else {}
 
 
 def _values(
@@ -114,17 +133,14 @@ def _values(
         case "servers":
             servers: Json = {}
             for value in values:
-                servers |= table(translator.json_or_file(value, "mcp_servers").get("mcpServers"))
+                servers |= translator.servers_argument(value)
             return [json.dumps({"mcpServers": translator.servers(servers)})]
         case None:
             log.debug("This release does not know the flag %s, and passes it on.", flag)
     return values
 
 
-def _spelt(flag: str, values: list[str]) -> list[str]:
-    use = flags.USES.get(flag)
-    if use == "folder" or (len(values) == 1 and values[0][:1] in ("", "-")):
-        words = [f"{flag}={value}" for value in values]
-    else:
-        words = [flag, *values]
-    return [] if use == "host" else words
+def spelt(flag: str, values: list[str]) -> list[str]:
+    if flags.USES.get(flag) == "folder" or (len(values) == 1 and values[0][:1] in ("", "-")):
+        return [f"{flag}={value}" for value in values]
+    return [flag, *values]

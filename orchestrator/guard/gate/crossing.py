@@ -4,7 +4,7 @@ import posixpath
 import re
 from collections.abc import Mapping, Sequence
 
-from orchestrator.guard.verdict import Denied
+from orchestrator.guard.verdict import ALLOW, Denied, Verdict
 from orchestrator.layout import WORKSPACE
 
 FOR_GATEWAY = (
@@ -16,6 +16,10 @@ FOR_GATEWAY = (
 _PAST_THE_GATEWAY = re.compile(
     r"CLAUDE_CODE_(USE_(BEDROCK|VERTEX|FOUNDRY|MANTLE|ANTHROPIC_AWS)|OAUTH_TOKEN)"
 )
+
+# Of the user's own `~/.claude`. Its settings, logins, history and projects are not among them.
+USER_INSTRUCTIONS = "CLAUDE.md"
+USER_FOLDERS = ("rules", "skills", "agents", "commands")
 
 PROJECT = f"projects/{WORKSPACE.replace('/', '-')}"
 # Below `~/.claude`. None of them is a setting or a program.
@@ -57,6 +61,29 @@ def folder_to_copy(folder: str, named_by: str, workspace: Sequence[str]) -> str:
             f"{folder!r}. If the agent should have that folder, name it in add_dirs."
         )
     return folder
+
+
+def server_for_host(named_by: str, workspace: Sequence[str]) -> None:
+    """Nor what the host runs."""
+    if named_by and workspace and _within(named_by, workspace[-1]):
+        raise Denied(
+            f"{named_by} is part of the workspace, so it cannot start a program on the host. "
+            "Put that server in a file outside it."
+        )
+
+
+def user_file(real: str, claude_folder: str, is_link: bool, kind: str) -> Verdict:
+    """For the instructions, or an entry of one of USER_FOLDERS. `kind` is "skill", "file" or "".
+
+    People keep these elsewhere and link them, but a downloaded collection can hold links too.
+    """
+    own = [f"{claude_folder}/{name}" for name in (USER_INSTRUCTIONS, *USER_FOLDERS)]
+    private = _within(real, claude_folder) and not any(_within(real, each) for each in own)
+    if private or _within(claude_folder, real):
+        return Verdict("deny", "it leads to Claude Code's own data")
+    if is_link and not (kind == "skill" or (kind == "file" and real.endswith(".md"))):
+        return Verdict("deny", "a link to neither a .md file nor a skill")
+    return ALLOW
 
 
 def side_files(listing: str) -> dict[str, str]:

@@ -94,6 +94,15 @@ class Destinations:
             reason = f"the network is off, so {named} is out of reach"
         return Verdict("deny", reason, NOT_LISTED, self._how_to_allow(target))
 
+    def may_ask(self, target: Target, refusal: Verdict) -> bool:
+        """Whether a person's yes may stand in for an entry in `allow`.
+
+        Only for a name: nobody can judge an address at a glance, and one that is written out is
+        dialled with no check.
+        """
+        unlisted = refusal.by == NOT_LISTED and self._network.mode == "proxy"
+        return unlisted and target.host != "localhost" and not address_of(target.host)
+
     def forward(self, target: Target) -> Verdict:
         """For a place that `network.forwards` names. Its bytes must not be a way round a guard."""
         if self._is_model(target):

@@ -140,27 +140,42 @@ async def copy_in(
     guest: Guest, host_path: str | os.PathLike[str], destination: str, config: SandboxConfig
 ) -> None:
     """Copy a file or folder in, chosen by the workspace's rules. Nothing there comes back."""
-    path = Path(os.path.realpath(host_path))
-    # The globs are about the workspace, not about this folder.
-    settings = config.workspace.model_copy(update={"include": (), "exclude": (), "artifacts": ()})
-    is_file = path.is_file()
+    folder, name = posixpath.split(destination)
+    await copy_together(guest, {name: Path(os.path.realpath(host_path))}, folder, config)
 
-    def unpack(talk: Dialogue) -> None:
-        top = path.parent if is_file else path
-        with open_folder(top) as root, disk.storing(), tempfile.TemporaryDirectory() as packs:
+
+async def copy_together(
+    guest: Guest, parts: Mapping[str, Path], folder: str, config: SandboxConfig
+) -> None:
+    """As `copy_in`, for real paths by their names below `folder`."""
+    # The globs are about the workspace, not about these.
+    settings = config.workspace.model_copy(update={"include": (), "exclude": (), "artifacts": ()})
+
+    def read(name: str, path: Path, shelf: shelves.Shelf) -> tuple[dict[str, Entry], list[str]]:
+        top = path.parent if (is_file := path.is_file()) else path
+        with open_folder(top) as root:
             chosen = Selection(root, top, settings)
             if is_file:
                 chosen.pick(path.name)
             else:
                 chosen.walk()
-            files = chosen.read(shelves.Shelf(Path(packs)))
-            if is_file:
-                files = {posixpath.basename(destination): entry for entry in files.values()}
-            if chosen.withheld:
-                log.info("Withheld from %s: %s.", some([str(top)]), some(chosen.withheld))
-            send(talk, shelves.Content(Path(packs)), Baseline(files, chosen.folders), files)
+            files = chosen.read(shelf)
+        if chosen.withheld:
+            log.info("Withheld from %s: %s.", some([str(top)]), some(chosen.withheld))
+        if is_file:
+            return {name: files[path.name]} if files else {}, []
+        folders = [name, *(f"{name}/{each}" for each in chosen.folders)]
+        return {f"{name}/{each}": entry for each, entry in files.items()}, folders
 
-    folder = posixpath.dirname(destination) if is_file else destination
+    def unpack(talk: Dialogue) -> None:
+        files, folders = dict[str, Entry](), list[str]()
+        with disk.storing(), tempfile.TemporaryDirectory() as packs:
+            for name, path in parts.items():
+                its_files, its_folders = read(name, path, shelves.Shelf(Path(packs)))
+                files |= its_files
+                folders += its_folders
+            send(talk, shelves.Content(Path(packs)), Baseline(files, folders), files)
+
     async with await guest.spawn_program("workspace_load", folder) as program:
         await talk_to(program, unpack)
 

@@ -1,0 +1,45 @@
+"""What a stdio MCP server on the host is sent, of a message that the gate has let through.
+
+The gate judges calls. All else in a message is the container's choice too, and a server that was
+written for a trusted client obeys it: a file server takes the client's `roots` for its own limits.
+So the host is the client. It claims no capability, and passes on only the fields listed here.
+"""
+
+import re
+
+from orchestrator.guard.gate.protocol import Json, table, text
+from orchestrator.guard.verdict import Denied
+
+_LISTS = ("tools/list", "prompts/list", "resources/list", "resources/templates/list")
+_PASSED = {
+    "tools/call": ("name", "arguments"),
+    "resources/read": ("uri",),
+    "ping": (),
+    **dict.fromkeys(_LISTS, ("cursor",)),
+}
+NO_SUCH_METHOD = {"code": -32601, "message": "Method not found"}
+
+
+def request(message: Json, number: int) -> Json:
+    """Under an id of the host's, so that no answer can be taken for that of another request."""
+    method, params = text(message.get("method")), table(message.get("params"))
+    if method == "initialize":
+        if not re.fullmatch(r"\d{4}-\d\d-\d\d", version := text(params.get("protocolVersion"))):
+            raise Denied("The protocol's version is not a date.")
+        client = {"name": "sandbox-orchestrator", "version": "1"}
+        params = {"protocolVersion": version, "capabilities": {}, "clientInfo": client}
+    elif method in _PASSED:
+        params = {key: params[key] for key in _PASSED[method] if key in params}
+    else:
+        raise Denied("A server on the host is not sent this method.")
+    return {"jsonrpc": "2.0", "id": number, "method": method, "params": params}
+
+
+def notification(method: str, **params: object) -> Json:
+    return {"jsonrpc": "2.0", "method": method, "params": params}
+
+
+def answer_to_server(message: Json) -> Json:
+    """Its questions, for roots, a model's reply or the user's, never go to the container."""
+    outcome = {"result": {}} if message["method"] == "ping" else {"error": NO_SUCH_METHOD}
+    return {"jsonrpc": "2.0", "id": message["id"], **outcome}
