@@ -12,6 +12,7 @@ from orchestrator.backends.docker import image
 from orchestrator.records.runs import RunStore
 from orchestrator.testing import Reply, ToolUse
 from tests.support.agents import LOOKUP, ask, bash, billing, bypassing, decision, hook
+from tests.support.terminals import User
 
 pytestmark = pytest.mark.engine
 
@@ -187,3 +188,14 @@ async def test_services_are_at_localhost_and_nowhere_else():
         asked = await sh(box, "for port in 8001 8002; do curl -s localhost:$port; done")
         assert asked.stdout.split() == ["1000", "4242"]
         assert (await sh(box, "tail -n +3 /proc/net/dev | cut -d: -f1")).stdout.split() == ["lo"]
+
+
+def test_a_shell_has_a_terminal_of_its_own(tmp_path):
+    with User("shell", rows=33, columns=111, cwd=tmp_path) as user:
+        user.see("/workspace$")
+        user.enter("sh -c 'stty size; exec sleep 600'")
+        user.see("33 111")
+        user.type("\x03")
+        user.until(lambda: "/workspace$" in user.screen.partition("33 111")[2])
+        user.enter("exit 7")
+        assert user.wait() == 7

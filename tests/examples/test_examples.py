@@ -1,5 +1,6 @@
 """The programs in examples/ run as they are."""
 
+import json
 import os
 import shutil
 import subprocess
@@ -11,6 +12,7 @@ import pytest
 from orchestrator.config import SandboxConfig
 from orchestrator.records.runs import RunStore
 from orchestrator.testing import ToolUse
+from tests.support.tickets import CLOSE, Tickets
 
 pytestmark = pytest.mark.engine
 
@@ -54,6 +56,38 @@ def test_the_billing_agent(script, tmp_path, language):
     record = RunStore(SandboxConfig().records).find("last")
     assert record.status == "done"
     assert '"host_tool":true' in (record.folder / "audit.jsonl").read_text()
+
+
+WITH_HOST_SERVERS = """
+import { query } from "@anthropic-ai/claude-agent-sdk";
+import { sandboxed } from "./sandboxed.ts";
+
+const entry = JSON.parse(process.argv[2]);
+let added: () => void;
+const ready = new Promise<void>((resolve) => (added = resolve));
+async function* prompt() {
+  await ready;
+  yield { type: "user", message: { role: "user", content: "Go" }, parent_tool_use_id: null };
+}
+const options = {
+  spawnClaudeCodeProcess: sandboxed,
+  mcpServers: { tickets: entry },
+  allowedTools: ["mcp__tickets", "mcp__later"],
+};
+const agent = query({ prompt: prompt(), options });
+await agent.setMcpServers({ tickets: entry, later: entry }).then(() => added());
+for await (const message of agent) if (message.type === "result") break;
+"""
+
+
+def test_typescript_can_mark_servers_for_the_host(script, tmp_path, monkeypatch):
+    tickets = Tickets(tmp_path, monkeypatch)
+    script(ToolUse(CLOSE, {"ticket": "1"}), ToolUse("mcp__later__close", {"ticket": "2"}), "Done")
+    folder = shutil.copytree(EXAMPLES / "billing", tmp_path / "billing")
+    (folder / "agent.ts").write_text(WITH_HOST_SERVERS)
+    run("npm", "install", "--no-audit", "--no-fund", "--prefer-offline", cwd=folder)
+    run("npm", "start", "--silent", "--", json.dumps(tickets.entry), cwd=folder)
+    assert tickets.closed == ["1", "2"]
 
 
 def test_the_pytest_suite(tmp_path):
