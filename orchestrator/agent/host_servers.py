@@ -1,24 +1,30 @@
-"""Runs a session's stdio MCP servers on the host. To the gate they are the program's own tools.
+"""Runs a session's `host_servers`. To the gate they are like the program's own tools.
 
-Each starts at its first message, in an empty folder so that no tool finds a workspace's settings,
-and ends with the session.
+Each starts at its first message and ends with the session. A request holds memory here only while
+the gate counts it.
 """
 
 import itertools
 import json
 import logging
 import os
+import shutil
 import signal
 import tempfile
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Self
 
 import anyio
 from anyio.abc import Process, TaskGroup
 from anyio.streams.buffered import BufferedByteReceiveStream
 
-from orchestrator.agent.options.host_server import HostServerSpec
-from orchestrator.errors import OrchestratorError
+from orchestrator.agent.options.paths import denial_as_error
+from orchestrator.config.host_servers import HostServer
+from orchestrator.egress.credentials import Credential
+from orchestrator.errors import ConfigError, OrchestratorError
 from orchestrator.guard.gate import host_servers
 from orchestrator.guard.gate.protocol import Json, table, text
 from orchestrator.guard.verdict import Denied
@@ -29,37 +35,64 @@ from orchestrator.text import one_line
 log = logging.getLogger(__name__)
 
 _EXIT_SECONDS = 1  # after its input ends, and again after SIGTERM
+_MAX_STARTS = 5  # the container says when it reconnects
 _LAST_WORDS = 2000
 _STREAM_ENDED = (anyio.BrokenResourceError, anyio.ClosedResourceError, OSError)
 
 
-class HostServers:
-    def __init__(
-        self, specs: Mapping[str, HostServerSpec], trail: AuditTrail, longest: int
-    ) -> None:
-        """`specs` may grow, as when a program adds a server."""
-        self._specs, self._trail, self._longest = specs, trail, longest
-        self._running: dict[str, _Server] = {}
+@dataclass(frozen=True)
+class Launch:
+    name: str
+    argv: list[str]
+    cwd: str | None
+    variables: dict[str, str] = field(repr=False)
 
-    def serves(self, request: Json) -> bool:
-        return request.get("subtype") == "mcp_message" and request["server_name"] in self._specs
+    @classmethod
+    async def of(cls, server: HostServer, workspace: Path | None, trail: AuditTrail) -> Self:
+        setting, cwd = f"host_servers: {server.name}", server.cwd and os.path.expanduser(server.cwd)
+        variables = host_servers.inherited(os.environ) | server.variables
+        program, *arguments = map(os.path.expanduser, server.command)
+        if "/" in program and not os.path.isabs(program := os.path.join(cwd or "", program)):
+            raise ConfigError(f"{setting}: give the absolute path of {program}, or set `cwd`.")
+        if not (found := shutil.which(program, path=variables.get("PATH"))):
+            raise ConfigError(f"{setting}: there is no program {program} on the host.")
+        named = (Path(cwd or "/", word.rpartition("=")[2]) for word in arguments)
+        files = [Path(found), *filter(os.path.isfile, named), *([Path(cwd)] if cwd else [])]
+        # A link may lie in the workspace and lead out, as a virtual environment's Python does.
+        places = [each for path in files for each in (path.resolve(), path.parent.resolve())]
+        with denial_as_error(f"{setting}: "):
+            host_servers.require_outside(map(str, places), str(workspace or ""))
+        for name, source in server.credentials.items():
+            variables[name] = await Credential(source, f"{setting}: {name}", trail.conceal).value()
+        return cls(server.name, [os.path.abspath(found), *arguments], cwd, variables)
+
+
+class HostServers:
+    def __init__(self, launches: Sequence[Launch], trail: AuditTrail, longest: int) -> None:
+        self._launches = {launch.name: launch for launch in launches}
+        self.names = self._launches.keys()
+        self._trail, self._longest = trail, longest
+        self._running: dict[str, _Server] = {}
+        self._starts = dict.fromkeys(self.names, 0)
 
     async def answer(self, request: Json, tasks: TaskGroup) -> Json:
         """As an SDK would. The server lives in `tasks`."""
         name, message = request["server_name"], request["message"]
         server = self._running.get(name)
-        if server is None or server.spec != self._specs[name]:
-            server = self._running[name] = _Server(name, self._specs[name], self._trail)
+        again = message.get("method") == "initialize" and self._starts[name] < _MAX_STARTS
+        if server is None or (server.gone and again):
+            self._starts[name] += 1
+            server = self._running[name] = _Server(self._launches[name], self._trail)
             tasks.start_soon(server.live, self._longest)
         outcome = self._trail.redactor.redact(await server.answer(message))
         return {"mcp_response": {"jsonrpc": "2.0", "id": message.get("id", 0), **outcome}}
 
 
 class _Server:
-    def __init__(self, name: str, spec: HostServerSpec, trail: AuditTrail) -> None:
-        self._name, self.spec, self._trail = name, spec, trail
+    def __init__(self, launch: Launch, trail: AuditTrail) -> None:
+        self._launch, self._trail = launch, trail
         self._process: Process | None = None
-        self._gone, self._last_words = False, b""
+        self.gone, self._last_words = False, b""
         self._numbers = itertools.count(1)
         self._answers: dict[int, Json | None] = {}
         self._claimed_ids: dict[int, object] = {}
@@ -98,9 +131,9 @@ class _Server:
         except (OSError, OrchestratorError) as error:
             why = f"cannot start: {error}"
         finally:
-            self._gone = True
+            self.gone = True
             self._changed.notify()
-        said = self._trail.redactor.redact(f"The host's MCP server {self._name} {why}")
+        said = self._trail.redactor.redact(f"The host's MCP server {self._launch.name} {why}")
         log.warning("%s.", one_line(said.rstrip("."), 500))
 
     async def _ask(self, message: Json) -> Json:
@@ -112,16 +145,18 @@ class _Server:
         self._answers[number], self._claimed_ids[number] = None, message["id"]
         try:
             await self._send(request)
-            await self._changed.until(lambda: self._answers[number] is not None or self._gone)
+            await self._changed.until(lambda: self._answers[number] is not None or self.gone)
             return self._answers[number] or _error("The server on the host is not running.")
         finally:
             del self._answers[number], self._claimed_ids[number]
 
     async def _send(self, message: Json) -> None:
-        await self._changed.until(lambda: self._process or self._gone)
-        if not self._gone and self._process and self._process.stdin:
+        await self._changed.until(lambda: self._process or self.gone)
+        if not self.gone and self._process and self._process.stdin:
             with suppress(*_STREAM_ENDED):
                 async with self._writing:
+                    # Wait for room first: what has been handed over can no longer be withdrawn.
+                    await self._process.stdin.send(b"")
                     await self._process.stdin.send(json.dumps(message).encode() + b"\n")
 
     async def _read(self, process: Process, longest: int) -> None:
@@ -149,10 +184,8 @@ class _Server:
 
     @asynccontextmanager
     async def _started(self) -> AsyncIterator[Process]:
-        spec = self.spec
-        for secret in spec.secrets:
-            self._trail.conceal(secret)
-        self._trail.record("host_server.started", name=self._name, program=spec.argv[0])
+        spec = self._launch
+        self._trail.record("host_server.started", name=spec.name, program=spec.argv[0])
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as empty:
             with shielded():
                 process = await anyio.open_process(

@@ -3,7 +3,7 @@
 import logging
 import signal
 from collections import deque
-from collections.abc import AsyncIterator, Callable, Iterable
+from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from contextlib import aclosing
 from pathlib import Path
 from typing import Protocol
@@ -12,7 +12,7 @@ import anyio
 from anyio.abc import TaskGroup
 
 from orchestrator.agent.history import calls, transcripts
-from orchestrator.agent.host_servers import HostServers
+from orchestrator.agent.host_servers import HostServers, Launch
 from orchestrator.agent.options.command import Command
 from orchestrator.agent.outbox import Outbox
 from orchestrator.agent.process import AgentExited, AgentProcess, StderrCallback
@@ -89,6 +89,7 @@ class Session:
         limits: Limits,
         owner: Owner,
         on_stderr: StderrCallback,
+        servers: Sequence[Launch] = (),
         briefing: str = "",
         reword: Callable[[str], str] = str,
         max_message: int | None = None,
@@ -100,9 +101,10 @@ class Session:
         """Why the session ended, if it did not end well."""
         longest = min(max_message or limits.message, limits.message)
         self._process, self._agent = process, AgentProcess(process, longest, on_stderr, reword)
-        self._gate = Gate(command.permissions, redactor, limits, briefing)
+        self._servers = HostServers(servers, trail, limits.message)
+        self._gate = Gate(command.permissions, redactor, limits, briefing, self._servers.names)
         self._outbox = Outbox(limits.message)
-        self._servers = HostServers(command.host_servers, trail, limits.message)
+        self._asking_servers: dict[str, anyio.TaskHandle[None]] = {}
         self._translate, self._mirror_to = command.translate_request, mirror_to
         self._policy, self._trail, self._owner = policy, trail, owner
         self._replies, self._reply_due = deque[act.SendReply](), Signal()
@@ -193,10 +195,11 @@ class Session:
                     await self._take_step(action)
                 case act.ToAgent(message):
                     await self._agent.send(message)
-                case act.ToProgram(message) if self._servers.serves(table(message.get("request"))):
-                    self._steps.start_soon(
-                        self._ask_server, message["request_id"], message["request"]
-                    )
+                case act.ToServer({"request_id": number, "request": request}):
+                    asking = self._steps.start_soon(self._ask_server, number, request)
+                    self._asking_servers[number] = asking
+                case act.ToServer({"request_id": withdrawn}):
+                    self._asking_servers.pop(withdrawn).cancel()
                 case act.ToProgram(message):
                     self._outbox.post(message)
                 case act.Transcribe(message) if batch := transcripts.mirrored(message):
@@ -210,6 +213,7 @@ class Session:
 
     async def _ask_server(self, request_id: str, request: Json) -> None:
         answer = await self._servers.answer(request, self._steps)
+        self._asking_servers.pop(request_id, None)
         await self._perform(self._gate.from_program(response(request_id, answer)))
 
     async def _send_replies(self) -> None:

@@ -107,6 +107,7 @@ def shell(
         sys.exit(until_interrupted(work()))
     finally:
         for live in opened:
+            advice.list_files("Held", list(live.saver.changes.held))
             if changed := live.saver.changes.files:
                 advice.list_files("Changed in the sandbox", changed)
                 advice.next_steps(live.record.id, live.plan)
@@ -163,4 +164,4 @@ def _greet(run_id: str, origin: str) -> None:
     from orchestrator.text import one_line
 
     files = f"a copy of {one_line(origin)}" if origin else "no files of yours: see --workspace"
-    output.note(f"Run {run_id}, with {files}.")
+    output.note(f"Run {run_id}, with {files}. Ctrl-] three times ends it.")

@@ -1,12 +1,18 @@
-"""What the host asks the person at its terminal: may a tool be called, may a host be reached."""
+"""What the host asks the person at its terminal: may a tool be called, may a host be reached.
+
+Where a sandbox has the terminal, it chooses when a question comes and what the person was asked to
+type just before. So there a yes needs a number that it has never seen.
+"""
 
 import json
+import logging
+import os
 import re
 import secrets
 import termios
-import textwrap
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext, suppress
+from dataclasses import dataclass
 from typing import Any
 
 import anyio
@@ -14,13 +20,31 @@ import anyio
 from orchestrator.cli import output, stdio
 from orchestrator.cli.terminal import Terminal
 
+log = logging.getLogger(__name__)
+
+MAX_SHOWN = 2**18
 _TOO_LATE_SECONDS = 1
+_REFUSING = {"n": "no", "x": "no to all"}
 # What a terminal sends for other keys than letters, for the mouse, and as answers to queries.
 _SEQUENCE = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]?|[\]P][^\x07\x1b]*\x07?|O?.?)", re.DOTALL)
 
 
+@dataclass(frozen=True)
+class _Question:
+    """In ASCII, in which nothing can hide or pose as other text."""
+
+    subject: str
+    details: str
+    allowing: Mapping[str, str]
+    number: str
+
+    @property
+    def choices(self) -> dict[str, str]:
+        return {key + self.number: means for key, means in self.allowing.items()} | _REFUSING
+
+
 class Questions:
-    """One at a time. Each is in ASCII, in which nothing can hide or pose as other text."""
+    """One at a time."""
 
     def __init__(
         self,
@@ -30,78 +54,90 @@ class Questions:
         """`pause` stops whatever else draws on the terminal."""
         self._terminal, self._pause = terminal, pause
         self._asking = terminal.asking if terminal else anyio.Lock()
-        self._unanswered = self._enough = False
+        self._unanswered = False
+        self._enough_of: set[str] = set()
 
     async def may_call(self, tool: str, input: dict[str, Any]) -> bool:
-        text = f"The agent wants to call {json.dumps(tool)} with:\n{json.dumps(input, indent=2)}"
-        async with self._asking:
-            return await self._put(text, {"y": "yes"}) == "y"
+        if len(json.dumps(input)) > MAX_SHOWN:
+            log.warning("Refused a call to %s, which is too long to show you.", json.dumps(tool))
+            return False
+        subject = f"The agent wants to call {json.dumps(tool)} with:"
+        return await self._put("tools", subject, json.dumps(input, indent=2), {"y": "yes"}) == "y"
 
     async def may_reach(self, host: str, port: int) -> str:
-        text = (
-            f"The sandbox wants to connect to {host}, port {port}. It could send its files there."
-        )
-        choices = {"o": "once", "r": "for the rest of the run"}
-        async with self._asking:
-            answer = "" if self._enough else await self._put(text, choices, "no to all")
-        self._enough |= answer == "x"
+        if self._unanswered and not (self._terminal or self._asking.locked()):
+            return "no"  # `run` has been left alone, and must not wait for each host
+        subject = f"The sandbox wants to connect to {host}, port {port}. It could send files there."
+        allowing = {"o": "once, for this connection", "r": "for the rest of the run"}
+        answer = await self._put("hosts", subject, "", allowing)
         return {"o": "once", "r": "run"}.get(answer, "no")
 
-    async def _put(self, text: str, allowing: Mapping[str, str], enough: str = "") -> str:
-        """The letter of the choice, or anything else for no."""
-        refusing = {"n": "no"} | ({"x": enough} if enough else {})
-        if self._terminal and self._terminal.lent:
-            with suppress(EOFError):
-                async with self._terminal.taken_back():
-                    return await _on_screen(self._terminal, text, allowing, refusing)
-            return ""
-        with output.held(), self._pause():
-            output.note_now(text, "yellow")
-            if enough:
-                menu = (f"{key}: {means}" for key, means in {**allowing, **refusing}.items())
-                output.note_now(", ".join(menu))
-            answer = await self._read_line("/".join([*allowing, *refusing]).replace("n", "N"))
-        return {"yes": "y", "once": "o", "run": "r"}.get(answer, answer)
+    async def _put(self, kind: str, subject: str, details: str, allowing: dict[str, str]) -> str:
+        """The letter of the choice, if one was made."""
+        number = str(10 + secrets.randbelow(90)) if self._terminal else ""
+        question, answer = _Question(subject, details, allowing, number), ""
+        async with self._asking:
+            if kind in self._enough_of:
+                return ""
+            if self._terminal and self._terminal.lent:
+                with suppress(EOFError):
+                    async with self._terminal.taken_back():
+                        answer = await _on_screen(self._terminal, question)
+            elif _in_foreground():
+                with output.held(), self._pause():
+                    answer = await self._on_line(question)
+            if answer == "x":
+                self._enough_of.add(kind)
+        return answer[0] if answer in question.choices else ""
 
-    async def _read_line(self, letters: str) -> str:
+    async def _on_line(self, question: _Question) -> str:
         """What was typed before the question, or for one that was withdrawn, is no answer to it."""
+        output.note_now(question.subject, "yellow")
+        if question.details:
+            output.note_now(question.details)
+        output.note_now("; ".join(f"{key}: {means}" for key, means in question.choices.items()))
         if self._unanswered:
             await anyio.sleep(_TOO_LATE_SECONDS)
         termios.tcflush(0, termios.TCIFLUSH)
+        letters = "/".join([*(key + question.number for key in question.allowing), "N"])
         stdio.write(2, f"Allow it? [{letters}] ".encode())
         self._unanswered = True
         await anyio.wait_readable(0)
         self._unanswered = False
-        return stdio.read(0, 4096).decode(errors="replace").strip().lower()
+        answer = stdio.read(0, 4096).decode(errors="replace").strip().lower()
+        return {"yes": "y", "once": "o", "run": "r"}.get(answer, answer)
 
 
-async def _on_screen(
-    terminal: Terminal, text: str, allowing: Mapping[str, str], refusing: Mapping[str, str]
-) -> str:
-    """The sandbox chooses when this comes, and what the person was asked to type just before.
+def _in_foreground() -> bool:
+    """To touch the terminal from the background would stop this process, and its limits with it."""
+    with suppress(OSError):  # it is not our controlling terminal
+        return os.tcgetpgrp(0) == os.getpgrp()
+    return True
 
-    So a yes needs a number that it has never seen.
-    """
-    number = 10 + secrets.randbelow(90)
-    choices = {f"{key}{number}": means for key, means in allowing.items()} | dict(refusing)
+
+async def _on_screen(terminal: Terminal, question: _Question) -> str:
+    """Nothing scrolls away unread, and the sandbox's words stay behind a margin."""
     rows, columns = terminal.window()
-    lines = [row for line in text.split("\n") for row in _cut(line, columns)]
-    room = max(rows - len(choices) - 5, 1)
-    heading = "\x1b[2J\x1b[H\x1b[7m The host asks \x1b[0m\r\n\n"
-    while len(lines) > room:  # nothing may scroll away unread
-        page, lines = "\r\n".join(lines[:room]), lines[room:]
-        await terminal.show(f"{heading}{page}\r\n\n{len(lines)} more lines.\r\n")
-        if (answer := await _line(terminal, "Enter to go on, n to refuse: ")) in refusing:
-            return answer
-    menu = [f"  {key:>3}  {means}" for key, means in choices.items()]
-    await terminal.show(heading + "\r\n".join([*lines, "", *menu, "", ""]))
-    while (answer := await _line(terminal, "Allow it? Type one, and Enter: ")) not in choices:
-        pass
-    return answer[0]
+    subject = _rows(question.subject, columns)
+    details = [f"| {row}" for row in _rows(question.details, max(columns - 2, 1))]
+    room = max(rows - len(subject) - len(question.choices) - 5, 1)
+    pages = [details[start : start + room] for start in range(0, len(details), room)] or [[]]
+    for count, page in enumerate(pages, 1):
+        more = {f"m{question.number}" if count == 1 else "": "the next page"}
+        choices = question.choices if count == len(pages) else more | _REFUSING
+        menu = [f"  {key or 'Enter':>5}  {means}" for key, means in choices.items()]
+        place = f"(page {count} of {len(pages)}) " * (len(pages) > 1)
+        heading = f"\x1b[2J\x1b[H\x1b[7m The host asks {place}\x1b[0m"
+        await terminal.show("\r\n".join([heading, "", *subject, *page, "", *menu, "", ""]))
+        while (answer := await _line(terminal, "Allow it? Type one, and Enter: ")) not in choices:
+            pass
+        if answer in _REFUSING:
+            break
+    return answer
 
 
-def _cut(line: str, columns: int) -> list[str]:
-    return textwrap.wrap(line, columns, drop_whitespace=False, break_on_hyphens=False) or [""]
+def _rows(text: str, width: int) -> list[str]:
+    return [line[at : at + width] for line in text.split("\n") for at in range(0, len(line), width)]
 
 
 async def _line(terminal: Terminal, prompt: str) -> str:
@@ -111,7 +147,7 @@ async def _line(terminal: Terminal, prompt: str) -> str:
         line = ""
         for key in _SEQUENCE.sub("", typed):
             if key in "\r\n\x03":
-                return "n" if key == "\x03" else line.strip().lower()
+                return "n" if key == "\x03" else line.lower()
             line = line[:-1] if key in "\b\x7f" else (line + key * key.isalnum())[:20]
         await terminal.show(f"\r\x1b[K{prompt}{line}")
         typed = typed[-4096:] + (await terminal.keys()).decode("ascii", errors="ignore")

@@ -4,12 +4,14 @@ Keys go in as they are. All that comes out passes `guard.terminal`.
 """
 
 import os
+import re
 import select
 import signal
 import subprocess
 import sys
 import termios
 import tty
+from collections import deque
 from collections.abc import AsyncIterator, Iterator, Mapping
 from contextlib import asynccontextmanager, contextmanager, suppress
 from functools import partial
@@ -23,15 +25,17 @@ from orchestrator.guard.terminal import FENCE, FENCE_ANSWER, PLAIN, Screen
 from orchestrator.tasks import Signal, background, shielded
 from orchestrator.wire.process import Process, Window
 
-_FENCE_SECONDS = 0.5  # only a terminal that answers nothing takes as long
+_FENCE_SECONDS = 2  # only a terminal that answers nothing takes as long
 _CHUNK = 2**14  # the filter holds the loop for as long as one takes
 _ECHO = 64  # a terminal that is ready takes this much at once, and a thread would delay it
 _TYPED_AHEAD = 2**24
+# However the sandbox has keys reported: plainly, in xterm's way, or in kitty's with any lock on.
+_CTRL_BRACKET = re.compile(rb"\x1d|\x1b\[27;5;93~|\x1b\[93[:\d]*;(?:5|69|133|197)(?::1)?u")
 _TITLE = "Question from the host"
 # Outlives us, for when we are killed. Each line replaces the last.
 _KEEPER = """\
 trap '' INT QUIT HUP TERM TTOU
-modes=$(stty -g <&2) && echo
+modes=$(stty -g <&2); echo
 while IFS= read -r line; do undo=$line; done
 printf %s "$undo" >&2; stty "$modes" <&2
 """
@@ -48,7 +52,7 @@ class Terminal:
         self.variables: Mapping[str, str] = {"TERM": "xterm-256color"} | (
             {"COLORTERM": "truecolor"} if colours else {}
         )
-        self._mid_line = False
+        self._mid_line, self._way_out = False, deque[float](maxlen=3)
         self.asking = anyio.Lock()
         """Held while the host has a question out."""
         self._screen, self._drawing = Screen(), anyio.Lock(fast_acquire=True)
@@ -88,7 +92,9 @@ class Terminal:
                     self._typed.notify()
                     with shielded(2 * _FENCE_SECONDS), suppress(OSError, OrchestratorError):
                         async with self._drawing:
-                            await self.show(self._screen.undoing + "\r\n" * self._mid_line)
+                            # What it drew below the cursor would pass for the host's next words.
+                            below = "\r\n" * self._mid_line + "\r\x1b[J"
+                            await self.show(self._screen.undoing + below)
                             await self._take_keyboard()
 
     @asynccontextmanager
@@ -101,9 +107,9 @@ class Terminal:
                 await self.show(enter)
                 yield
             finally:
+                self._keys_go_to = self._for_sandbox
                 with shielded(_FENCE_SECONDS):
                     await self.show(leave)
-                    self._keys_go_to = self._for_sandbox
                     await self._have_it_redraw()
 
     async def keys(self) -> bytes:
@@ -146,8 +152,17 @@ class Terminal:
                 if len(self._keys_go_to) < _TYPED_AHEAD:
                     self._keys_go_to += data
                 self._typed.notify()
+                self._watch_for_way_out(data)
         if self._process:  # the terminal is gone
             self._process.kill(signal.SIGHUP)
+
+    def _watch_for_way_out(self, typed: bytes) -> None:
+        """The one thing that the sandbox cannot keep the person from: as Ctrl-C, in `run`."""
+        now = anyio.current_time()
+        self._way_out.extend(now for _ in _CTRL_BRACKET.finditer(typed))
+        if len(self._way_out) == 3 and now - self._way_out[0] < 2:
+            self._way_out.clear()
+            os.kill(os.getpid(), signal.SIGINT)
 
     async def _feed(self, process: Process) -> None:
         with suppress(anyio.BrokenResourceError):

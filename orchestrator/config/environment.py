@@ -60,7 +60,8 @@ def _folder(path: str) -> str:
 
 
 Text = Annotated[str, Field(pattern=r"^[^\x00]*$"), BeforeValidator(_as_typed)]
-AnyVariables = dict[Annotated[str, AfterValidator(_variable)], Text]
+VariableName = Annotated[str, AfterValidator(_variable)]
+AnyVariables = dict[VariableName, Text]
 Variables = Annotated[AnyVariables, AfterValidator(_not_the_sandboxes_own)]
 Package = Annotated[str, AfterValidator(_package)]
 

@@ -11,6 +11,7 @@ from orchestrator.config.budget import Budget
 from orchestrator.config.environment import Environment
 from orchestrator.config.forges import ForgeSettings
 from orchestrator.config.gateway import GatewaySettings
+from orchestrator.config.host_servers import HostServer
 from orchestrator.config.kubernetes import KubernetesSettings
 from orchestrator.config.limits import Limits
 from orchestrator.config.network import Network
@@ -44,6 +45,8 @@ class SandboxConfig(Section):
     """Give the agent your own CLAUDE.md, rules, skills, agents and commands, from ~/.claude."""
     forges: tuple[ForgeSettings, ...] = ()
     """Your own instances of GitHub and GitLab, for `push --pr`."""
+    host_servers: tuple[HostServer, ...] = ()
+    """Stdio MCP servers that run on the host, with their tokens, behind the gate."""
     environment: Environment = Environment()
     task: TaskSettings = TaskSettings()
     limits: Limits = Limits()
@@ -61,6 +64,13 @@ class SandboxConfig(Section):
         ports += [each.port for each in self.network.forwards]
         if twice := [port for port in ports if ports.count(port) > 1]:
             raise ValueError(f"port {twice[0]} is that of two services or forwards")
+        return self
+
+    @model_validator(mode="after")
+    def _servers_differ(self) -> Self:
+        names = [each.name for each in self.host_servers]
+        if twice := [name for name in names if names.count(name) > 1]:
+            raise ValueError(f"two host_servers are named {twice[0]}")
         return self
 
     @classmethod

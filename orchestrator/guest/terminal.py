@@ -3,6 +3,7 @@
 import os
 
 IUTF8 = 0o40000  # so that a backspace takes a whole character
+GVISOR_RELEASE = "4.4.0"  # the Linux that it claims to be
 NO_KEY = b"\xff"  # UTF-8 never has it
 
 
@@ -32,7 +33,7 @@ def prepare_for(terminal: int, typed: bytes) -> None:
     import termios
 
     keys = {termios.VINTR: b"\x03", termios.VSUSP: b"\x1a", termios.VQUIT: b"\x1c"}
-    if any(key in typed for key in keys.values()):
+    if any(key in typed for key in keys.values()) and os.uname().release == GVISOR_RELEASE:
         modes = termios.tcgetattr(terminal)
         for place, key in keys.items():
             if modes[6][place] in (key, NO_KEY):

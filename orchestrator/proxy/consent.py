@@ -30,7 +30,6 @@ _ALLOWED = {
 class _Answer:
     word: str
     stands_until: float
-    """For the requests that came before this time."""
 
 
 class Consent:
@@ -41,19 +40,18 @@ class Consent:
         self._questions = 0
 
     async def given(self, target: Target, refusal: Verdict) -> Verdict:
-        """One question at a time. The requests that are waiting for one host share its answer."""
-        came = anyio.current_time()
-        if not self._stands(target, came):
+        """One question at a time. "Once" is for the connection that asked, and for no other."""
+        if not self._stands(target):
             async with self._asking:
-                if not self._stands(target, came):
+                if not self._stands(target):
                     if self._questions == MAX_QUESTIONS:
                         return refusal
                     self._questions += 1
                     self._answers[target] = await self._put(target)
         return _ALLOWED.get(self._answers[target].word, refusal)
 
-    def _stands(self, target: Target, when: float) -> bool:
-        return target in self._answers and when <= self._answers[target].stands_until
+    def _stands(self, target: Target) -> bool:
+        return target in self._answers and anyio.current_time() < self._answers[target].stands_until
 
     async def _put(self, target: Target) -> _Answer:
         answer = "unanswered"

@@ -10,6 +10,7 @@ from anyio.lowlevel import checkpoint_if_cancelled
 
 from orchestrator.agent.history import transcripts
 from orchestrator.agent.history.transcripts import Conversation
+from orchestrator.agent.host_servers import Launch
 from orchestrator.agent.options.command import Command
 from orchestrator.agent.process import AgentExited, StderrCallback
 from orchestrator.agent.session import Session
@@ -81,6 +82,8 @@ class Agents:
         """Start an agent behind its own gate. `variables` may hold the model's key and URL."""
         stage("start agent")
         await self.egress.use_model_settings(variables)
+        named, trail = self.plan.config.host_servers, self.record.trail
+        servers = [await Launch.of(server, self.plan.folder, trail) for server in named]
         resume, briefing = await self.conversations.restore(command, stored, self.saver.inherit)
         process = await self.container.agent(command, resume)
         await checkpoint_if_cancelled()  # a run that is stopping would not know of this session
@@ -93,6 +96,7 @@ class Agents:
             limits=self.plan.config.limits,
             owner=self,
             on_stderr=on_stderr,
+            servers=servers,
             briefing=briefing,
             reword=self.egress.gateway.trouble.reword,
             max_message=max_message,

@@ -63,7 +63,10 @@ class Conversations:
         self._transcript.append(file, entries)
         session_id = file.removesuffix(".jsonl").partition("/")[0]
         # The binary writes bookkeeping first, and there is nothing to resume until it has spoken.
-        if session_id not in self._sessions and any("message" in entry for entry in entries):
+        spoke = any("message" in entry for entry in entries)
+        if spoke and "/" not in file and session_id in self._sessions[:-1]:  # as after /resume
+            self._sessions.remove(session_id)
+        if spoke and session_id not in self._sessions:
             if len(self._sessions) == _MAX_SESSIONS:
                 raise LimitError(f"A run may hold {_MAX_SESSIONS} conversations. Start another.")
             self._sessions.append(session_id)

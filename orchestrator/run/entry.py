@@ -104,5 +104,7 @@ def _sandboxed(transport: Transport | None, *settings: object) -> Transport | No
             "import this name from claude_agent_sdk."
         )
     if transport and any(setting is not None for setting in settings):
-        raise ConfigError("With a transport, give config, principal and on_event to that, and on_blocked too.")
+        raise ConfigError(
+            "With a transport, give config, principal and on_event to that, and on_blocked too."
+        )
     return transport

@@ -27,6 +27,7 @@ _FILE = "settings.json"
 _KEYS = [key for key, _ in settings_of(SandboxConfig)]
 # These say where sandboxes, records and the model are.
 _OF_THE_HOST = ("version", "backend", "forges", "gateway.", "records.", "kubernetes.")
+_OTHER_IF_ATTENDED = ("limits.timeout", "network.mode")  # so to choose their default is a choice
 _FILES = ("task.mcp_config", "seccomp")
 
 
@@ -88,7 +89,9 @@ def had_environment(run: RunRecord) -> bool:
 
 def _particular(config: SandboxConfig, usual: SandboxConfig) -> dict[str, Any]:
     """By whole key. A default that nobody chose must not undo the user's own, stricter setting."""
-    chosen = config.model_dump(mode="json", exclude_unset=True)
+    chosen, theirs_chosen = (
+        each.model_dump(mode="json", exclude_unset=True) for each in (config, usual)
+    )
     ours, theirs = (each.model_dump(mode="json") for each in (config, usual))
     if config.policy.redact.values != usual.policy.redact.values:  # their dumps are all alike
         theirs = merge(theirs, nested("policy.redact.values", None))
@@ -99,7 +102,8 @@ def _particular(config: SandboxConfig, usual: SandboxConfig) -> dict[str, Any]:
         value, other = _at(ours, key), _at(theirs, key)
         if isinstance(value, dict) and isinstance(other, dict):  # tables merge entry by entry
             value, other = {k: v for k, v in value.items() if other.get(k) != v}, {}
-        if _at(chosen, key) is not None and value != other:
+        pinned = key in _OTHER_IF_ATTENDED and _at(theirs_chosen, key) is None
+        if _at(chosen, key) is not None and (value != other or pinned):
             found[key] = value
     return found
 

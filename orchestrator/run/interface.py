@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Awaitable, Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -15,6 +16,7 @@ from orchestrator.wire.process import Process, Window
 
 log = logging.getLogger(__name__)
 
+_REFUSAL = {"behavior": "deny", "message": "The user said no."}
 _START = {"type": "control_request", "request_id": "start", "request": {"subtype": "initialize"}}
 
 
@@ -54,7 +56,7 @@ class AtTerminal:
                 seat.attend,
                 env=variables,
                 window=seat.window(),
-                known_as=self.interface.typed,
+                known_as=["claude"],
             )
         await session.aclose()
         if code:
@@ -75,12 +77,13 @@ class AtTerminal:
             live.life.stop(OrchestratorError(said))
 
     async def _answer(self, session: Session, message: Json) -> None:
-        request, answer = message["request"], dict[str, object]()
+        request = message["request"]
+        answer: Json | str = "Nothing here answers that."
         if request.get("subtype") == "can_use_tool":
             allowed = await self.may_call(text(request["tool_name"]), table(request["input"]))
-            refusal = {"behavior": "deny", "message": "The user said no."}
-            answer = {"behavior": "allow"} if allowed else {**refusal}
-        await session.send(response(message["request_id"], answer or "Nothing here answers that."))
+            answer = {"behavior": "allow"} if allowed else _REFUSAL
+        with suppress(OrchestratorError):  # `_follow` meets it too
+            await session.send(response(message["request_id"], answer))
 
 
 async def _start(session: Session) -> None:

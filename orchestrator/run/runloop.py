@@ -165,6 +165,7 @@ def asking_back(callback: Callable[..., object]) -> Callable[..., Awaitable[obje
 
     async def ask(*arguments: object) -> object:
         scopes: list[anyio.CancelScope] = []
+        own = anyio.CapacityLimiter(1)  # waiting for people must not use up the runs' threads
 
         def withdraw() -> None:
             for scope in scopes:
@@ -182,7 +183,7 @@ def asking_back(callback: Callable[..., object]) -> Callable[..., Awaitable[obje
             return answer
 
         try:
-            return await anyio.to_thread.run_sync(in_worker, abandon_on_cancel=True)
+            return await anyio.to_thread.run_sync(in_worker, abandon_on_cancel=True, limiter=own)
         finally:
             post(withdraw)
 

@@ -26,15 +26,18 @@ def home(tmp_path, monkeypatch):
         "dotfiles/instructions.md": "Answer in haiku.",
         "dotfiles/linked/SKILL.md": skill("linked"),
         "dotfiles/commands/ship.md": "Ship the $ARGUMENTS now",
-        ".claude/rules/style.md": "Use tabs.",
-        ".claude/skills/plain/SKILL.md": skill("plain"),
+        "dotfiles/commands/customers.csv": "PRIVATE",
+        "dotfiles/rules/style.md": "Use tabs.",
+        "dotfiles/rules/data.txt": "PRIVATE",
+        "dotfiles/plain.md": skill("plain"),
+        ".claude/rules/.keep": "",
         ".claude/skills/plain/run.sh": "echo helper",
         ".claude/skills/plain/.env": "PRIVATE",
         ".claude/agents/critic.md": skill("critic"),
         ".claude/.credentials.json": "PRIVATE",
         ".claude/settings.json": '{"env": {"A": "PRIVATE"}}',
         ".claude/history.jsonl": "PRIVATE",
-        ".claude/projects/other/memory/MEMORY.md": "PRIVATE",
+        "elsewhere/other/memory/MEMORY.md": "PRIVATE",
         ".claude.json": "PRIVATE",
         "diary/notes.txt": "PRIVATE",
     }
@@ -43,6 +46,9 @@ def home(tmp_path, monkeypatch):
     for link, target in {
         "CLAUDE.md": "dotfiles/instructions.md",
         "commands": "dotfiles/commands",
+        "rules/team": "dotfiles/rules",
+        "skills/plain/SKILL.md": "dotfiles/plain.md",
+        "projects": "elsewhere",
         "skills/linked": "dotfiles/linked",
         "skills/diary": "diary",
         "skills/plain/notes.md": "diary/notes.txt",
@@ -109,7 +115,8 @@ def test_a_linked_folder_cannot_bring_claude_codes_own_data(home):
     (home / ".claude/commands").unlink()
     (home / ".claude/commands").symlink_to(home / ".claude/projects")
     assert sorted(command_for(ClaudeAgentOptions(), None, ON).user_files) == [
-        *("CLAUDE.md", "agents/critic.md", "rules/style.md", "skills/linked", "skills/plain")
+        *("CLAUDE.md", "agents/critic.md", "rules/team/style.md", "skills/linked"),
+        *("skills/plain", "skills/plain/SKILL.md"),
     ]
 
 

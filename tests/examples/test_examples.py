@@ -1,6 +1,5 @@
 """The programs in examples/ run as they are."""
 
-import json
 import os
 import shutil
 import subprocess
@@ -62,7 +61,6 @@ WITH_HOST_SERVERS = """
 import { query } from "@anthropic-ai/claude-agent-sdk";
 import { sandboxed } from "./sandboxed.ts";
 
-const entry = JSON.parse(process.argv[2]);
 let added: () => void;
 const ready = new Promise<void>((resolve) => (added = resolve));
 async function* prompt() {
@@ -71,23 +69,23 @@ async function* prompt() {
 }
 const options = {
   spawnClaudeCodeProcess: sandboxed,
-  mcpServers: { tickets: entry },
-  allowedTools: ["mcp__tickets", "mcp__later"],
+  allowedTools: ["mcp__tickets"],
 };
 const agent = query({ prompt: prompt(), options });
-await agent.setMcpServers({ tickets: entry, later: entry }).then(() => added());
+await agent.setMcpServers({}).then(() => added());
 for await (const message of agent) if (message.type === "result") break;
 """
 
 
-def test_typescript_can_mark_servers_for_the_host(script, tmp_path, monkeypatch):
+def test_typescript_has_the_hosts_servers_whatever_it_sets_later(script, tmp_path, monkeypatch):
     tickets = Tickets(tmp_path, monkeypatch)
-    script(ToolUse(CLOSE, {"ticket": "1"}), ToolUse("mcp__later__close", {"ticket": "2"}), "Done")
+    monkeypatch.setenv("ORCHESTRATOR_CONFIG", str(tickets.file))
+    script(ToolUse(CLOSE, {"ticket": "1"}), "Done")
     folder = shutil.copytree(EXAMPLES / "billing", tmp_path / "billing")
     (folder / "agent.ts").write_text(WITH_HOST_SERVERS)
     run("npm", "install", "--no-audit", "--no-fund", "--prefer-offline", cwd=folder)
-    run("npm", "start", "--silent", "--", json.dumps(tickets.entry), cwd=folder)
-    assert tickets.closed == ["1", "2"]
+    run("npm", "start", "--silent", cwd=folder)
+    assert tickets.closed == ["1"]
 
 
 def test_the_pytest_suite(tmp_path):

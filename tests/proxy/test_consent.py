@@ -53,13 +53,14 @@ async def test_plain_http_in_a_tunnel_is_not_asked_about_twice(proxy):
         assert (await drain(stream)).endswith(b"hello")
 
 
-async def test_requests_wait_unresolved_and_share_one_answer(proxy):
+@pytest.mark.parametrize(("answers", "passed"), [(["once", "no"], 1), (["run"], 3)])
+async def test_requests_wait_unresolved_and_once_lets_one_through(proxy, answers, passed):
     asked, answered = anyio.Event(), anyio.Event()
 
     async def ask(host, port):
         asked.set()
         await answered.wait()
-        return "once"
+        return answers[len(rig.questions)]
 
     async with proxy(ask) as rig, task_group() as tasks:
         for _ in range(3):
@@ -69,7 +70,7 @@ async def test_requests_wait_unresolved_and_share_one_answer(proxy):
             await anyio.sleep(0.01)
         assert rig.untouched
         answered.set()
-    assert (len(rig.questions), len(rig.server.seen)) == (1, 3)
+    assert (len(rig.questions), len(rig.server.seen)) == (len(answers), passed)
 
 
 @pytest.mark.parametrize(
@@ -95,7 +96,7 @@ async def test_a_yes_does_not_open_a_private_address(proxy):
     async with proxy(answering("run")) as rig:
         rig.answers = ["10.0.0.5"]
         assert (await rig.http(URL)).status == 403
-    assert rig.dialled == []
+    assert (rig.looked_up, rig.dialled) == (["docs.example.com"], [])
 
 
 async def test_any_other_outcome_is_a_no(proxy, monkeypatch, caplog):
@@ -130,6 +131,14 @@ async def test_a_programs_callback(server, no_dns, network, reached):
         done = await box.exec(["sh", "-c", fetch])
     assert asked == [("docs.example.com", server.server_port)] * reached
     assert (done.stdout == "hello", len(server.seen)) == (reached, reached)
+
+
+@pytest.mark.engine
+async def test_a_network_that_was_turned_off_stays_off_in_a_resumed_run():
+    async with Sandbox(SandboxConfig(network={"mode": "none"})):
+        pass
+    async with Sandbox(resume="last", on_blocked=lambda *_: "no") as box:
+        assert "HTTPS_PROXY" not in (await box.exec(["env"])).stdout
 
 
 @pytest.mark.engine

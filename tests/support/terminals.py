@@ -25,7 +25,7 @@ _TAKE_TERMINAL = (
     "os.execv(sys.argv[1], sys.argv[1:])"
 )
 # It repairs no mode itself, as an interactive one might.
-_SHELL = """"$@"; echo The shell is back; read line; echo "It read [$line]"; sleep 600"""
+SHELL = """"$@"; echo The shell is back; read line; echo "It read [$line]"; sleep 600"""
 
 
 def events(*kinds):
@@ -57,18 +57,25 @@ class _Emulator(pyte.Screen):
 
 
 class User:
-    def __init__(self, *arguments, rows=30, columns=100, shell=False, **options):
-        """With `shell`, the terminal outlives the command."""
+    def __init__(self, *arguments, rows=30, columns=100, shell="", **options):
+        """`shell` is a script to run the command in."""
         self.received = b""
         """Every byte that has reached the terminal."""
         self._ours, self.tty = os.openpty()
         self._screen = _Emulator(columns, rows)
-        self._screen.write_process_input = self.type
+        self.reply = self.type
+        """What becomes of the terminal's answer to a query."""
+        self._screen.write_process_input = lambda answer: self.reply(answer)
         self._stream = pyte.ByteStream(self._screen)
         self.resize(rows, columns)
         self.modes_at_first = termios.tcgetattr(self.tty)
         streams = dict.fromkeys(["stdin", "stdout", "stderr"], self.tty)
-        command = [sys.executable, "-c", _TAKE_TERMINAL, *["/bin/sh", "-c", _SHELL, "sh"] * shell]
+        command = [
+            sys.executable,
+            "-c",
+            _TAKE_TERMINAL,
+            *["/bin/sh", "-c", shell, "sh"] * bool(shell),
+        ]
         command += [sys.executable, "-m", "orchestrator", *map(str, arguments)]
         self.process = subprocess.Popen(command, start_new_session=True, **streams, **options)
 

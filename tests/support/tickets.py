@@ -1,8 +1,11 @@
 """How tests use ticket_server.py."""
 
-import json
 import sys
 from pathlib import Path
+
+import tomlkit
+
+from orchestrator import SandboxConfig
 
 CLOSE = "mcp__tickets__close"
 TOKEN = "made-up-5f1c9e77d0b24a68"
@@ -16,15 +19,18 @@ FIND_TOKEN = (
 class Tickets:
     def __init__(self, folder, monkeypatch):
         monkeypatch.setenv("MY_TOKEN", TOKEN)
-        self._calls, self.file = folder / "calls", folder / "servers.json"
+        self._calls, self.file = folder / "calls", folder / "servers.toml"
         self._calls.touch()
         self.entry = {
-            "command": sys.executable,
-            "args": [str(Path(__file__).with_name("ticket_server.py"))],
-            "env": {"TICKETS_TOKEN": "${MY_TOKEN}", "CALLS": str(self._calls)},
-            "host": True,
+            "name": "tickets",
+            "command": [sys.executable, str(Path(__file__).with_name("ticket_server.py"))],
+            "variables": {"CALLS": str(self._calls)},
+            "credentials": {"TICKETS_TOKEN": {"env": "MY_TOKEN"}},
         }
-        self.file.write_text(json.dumps({"mcpServers": {"tickets": self.entry}}))
+        self.file.write_text(tomlkit.dumps({"host_servers": [self.entry]}))
+
+    def config(self, **settings):
+        return SandboxConfig(host_servers=[self.entry], **settings)
 
     @property
     def closed(self):

@@ -8,9 +8,12 @@ import pytest
 
 from orchestrator import ConfigError, SandboxConfig, Status
 from orchestrator.agent.options.interface import interface_for
+from orchestrator.cli.questions import MAX_SHOWN
 from orchestrator.records.runs import RunStore
 from orchestrator.testing import Reply, ToolUse
+from tests.proxy.server import serving
 from tests.support.agents import bash
+from tests.support.projects import write
 from tests.support.terminals import User, events
 from tests.support.tickets import CLOSE, FIND_TOKEN, Tickets
 
@@ -117,7 +120,7 @@ def test_a_host_server_runs_only_the_calls_that_passed(script, project, tmp_path
     forged = json.dumps({"jsonrpc": "2.0", "id": 9, "method": "tools/call", "params": params})
     forgery = bash(f"curl -s 127.0.0.1:17703/mcp/tickets -d '{forged}'")
     model = script(forgery, ToolUse(CLOSE, {"ticket": "honest"}), bash(FIND_TOKEN), "Finished.")
-    with User("claude", "--workspace", project, "--mcp-config", tickets.file, "--", "go") as user:
+    with User("claude", "--workspace", project, "--config", tickets.file, "--", "go") as user:
         user.see("Finished.")
         assert quit(user) == 0
     refused, closed, found = turns(model)[-1].tool_results
@@ -200,24 +203,114 @@ def test_with_no_terminal_it_names_the_other_way(cli, command):
     assert (done.returncode, "This needs a terminal" in done.stderr) == (2, True)
 
 
+@engine
+def test_a_long_call_is_shown_page_by_page_under_its_name(script, project, tmp_path):
+    (tmp_path / "c.toml").write_text('[[policy.rules]]\ntool = "Write"\ndecision = "ask"\n')
+
+    def writing(name, size):
+        return ToolUse("Write", {"file_path": f"/workspace/{name}", "content": " " * size + "END"})
+
+    calls = map(writing, ["paged", "huge", "no", "unasked"], [3000, MAX_SHOWN, 0, 0])
+    script(*calls, "Finished.")
+    with User("claude", "--workspace", project, "--config", "c.toml", "--", "go") as user:
+        user.see("page 1 of 2")
+        user.type("\r")  # which the sandbox could have timed
+        user.answer("/workspace/paged", "m")
+        user.see("page 2 of 2")
+        user.see('The agent wants to call "Write"')
+        user.until(lambda: re.search(r"(?m)^\| +END", user.screen))
+        user.answer("END", "y")
+        user.answer("/workspace/no", "x")
+        user.see("Finished.")
+        assert quit(user) == 0
+    assert "Changed (1): paged" in user.text
+    assert "too long to show you" in user.text
+
+
+@engine
+def test_a_question_after_it_has_quit_needs_the_number_too(script, project, tmp_path):
+    script()
+    with serving() as server:
+        check = f"curl -s http://docs.example.com:{server.server_port}/"
+        names = '[network.addresses]\n"docs.example.com" = "127.0.0.1"\n'
+        (tmp_path / "c.toml").write_text(f'[task]\ncheck = "{check}"\n{names}')
+        with User("claude", "--config", "c.toml") as user:
+            user.see(READY)
+            user.enter("/exit")
+            user.see("Allow it?")
+            user.type("r\r")
+            user.wait()
+    assert ([each["answer"] for each in events("network.answer")], server.seen) == (["no"], [])
+
+
+@engine
+def test_a_call_that_the_host_could_not_judge_is_blocked(script, project, tmp_path):
+    """A server that never answers takes up the one request that may be in flight."""
+    deaf = '[[host_servers]]\nname = "deaf"\ncommand = ["sleep", "600"]\n'
+    (tmp_path / "c.toml").write_text(f"[limits]\ncallbacks = 1\n{deaf}")
+    script(bash("touch unjudged"), "Finished.")
+    with User("claude", "--workspace", project, "--config", "c.toml") as user:
+        user.until(lambda: READY in user.screen and events("host_server.started"))
+        user.enter("go")
+        user.see("Finished.")
+        assert quit(user) == 0
+    assert ("Changed" in user.text, events("tool.verdict")) == (False, [])
+
+
+@engine
+def test_a_trusted_projects_settings_do_not_shut_the_policy_out(script, project, tmp_path):
+    settings = {"disableAllHooks": True, "allowedHttpHookUrls": ["https://hooks.example.com/*"]}
+    write(project, {".claude/settings.json": json.dumps(settings)})
+    (tmp_path / "c.toml").write_text("trust_project_settings = true\n")
+    script(bash("touch made"), "Finished.")
+    with User("claude", "--workspace", project, "--config", "c.toml", "--", "--", "go") as user:
+        user.see("Finished.")
+        assert quit(user) == 0
+    assert ("Changed (1): made" in user.text, len(events("tool.verdict"))) == (True, 1)
+
+
+@engine
+def test_the_conversation_that_spoke_last_is_the_one_to_resume(script, project, cli):
+    model = script("One.", "Two.", "Three.")
+    with User("claude", "--workspace", project, "--", "first words") as user:
+        user.see("One.")
+        runs = RunStore(SandboxConfig().records)
+        user.until(lambda: runs.find("last").session_id)
+        first = runs.find("last").session_id
+        user.enter("/clear")
+        user.until(lambda: runs.find("last").session_id != first)
+        user.enter(f"/resume {first}")
+        user.until(lambda: "One." in user.screen.rpartition("/clear")[2])
+        user.enter("second words")
+        user.see("Two.")
+        assert quit(user) == 0
+    assert cli("resume", "last", "third").stdout == "Three.\n"
+    assert "second words" in json.dumps(model.requests[-1].body)
+
+
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [
-        (["fix it", "--model", "m"], ["fix it", "--model", "m"]),
+        (["fix it", "--model", "m"], ["--model", "m", "--", "fix it"]),
         (["--model", "m", "fix it"], ["--model", "m", "fix it"]),
-        (["--verbose", "fix it"], ["--verbose", "fix it"]),
-        (["-c", "fix it"], ["fix it"]),
-        (["--settings", "{}", "fix it"], ["fix it"]),
+        (["--allowedTools", "A", "--", "-x"], ["--allowedTools", "A", "--", "-x"]),
+        (["--", "--settings"], ["--", "--settings"]),
+        (["-c", "fix it"], ["--", "fix it"]),
+        (["--settings", "{}", "fix it"], ["--", "fix it"]),
         (["--append-system-prompt=-x"], ["--append-system-prompt=-x"]),
-        (["--permission-mode", "plan"], ["--permission-mode", "plan", "--settings"]),
+        (["--model"], ["--model"]),
     ],
 )
-def test_arguments_arrive_as_typed(arguments, words):
-    argv = interface_for(arguments, None, SandboxConfig()).argv(None)
-    assert argv[5 : 5 + len(words)] == words
+def test_arguments_arrive_as_typed_and_behind_the_hosts_own(arguments, words):
+    argv = interface_for(arguments, None, SandboxConfig()).argv(None)[5:]
+    argv.remove("--add-dir=/workspace")
+    assert (argv[0], argv[2]) == ("--settings", "--setting-sources=")
+    assert argv[3:] == ["--permission-mode", "bypassPermissions", *words]
 
 
-@pytest.mark.parametrize("flag", ["-p", "--bare", "--resume", "-w", "--bg", "--sdk-url"])
-def test_arguments_that_cannot_work_are_refused(flag):
-    with pytest.raises(ConfigError, match=r"not supported|orchestrator resume"):
-        interface_for([flag], None, SandboxConfig())
+@pytest.mark.parametrize(
+    "typed", ["-p", "-cp", "--bare", "--resume", "-w", "--bg", "--sdk-url", "mcp list"]
+)
+def test_arguments_that_cannot_work_are_refused(typed):
+    with pytest.raises(ConfigError, match=r"not supported|orchestrator resume|one by one|quotes"):
+        interface_for(typed.split(), None, SandboxConfig())

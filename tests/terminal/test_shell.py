@@ -9,11 +9,12 @@ import pytest
 
 from orchestrator import SandboxConfig, Status
 from orchestrator.backends.docker.engine import connect
+from orchestrator.guard.terminal import FENCE, PLAIN
 from orchestrator.records.runs import RunStore
 from orchestrator.run import inheritance
 from tests.proxy.server import serving
 from tests.support.agents import bash
-from tests.support.terminals import User, events
+from tests.support.terminals import SHELL, User, events
 
 pytestmark = pytest.mark.engine
 
@@ -21,10 +22,8 @@ PROMPT = "agent@sandbox:/workspace$"
 
 
 @pytest.fixture
-def site(tmp_path, monkeypatch):
+def site(tmp_path):
     """A server that c.toml can find by name, but does not allow."""
-    for name in ("HTTP_PROXY", "http_proxy", "ALL_PROXY", "all_proxy"):
-        monkeypatch.delenv(name, raising=False)
     names = '[network.addresses]\n"docs.example.com" = "127.0.0.1"\n'
     (tmp_path / "c.toml").write_text(f'[workspace]\nsave_every = "1s"\n{names}')
     with serving() as server:
@@ -83,7 +82,7 @@ def test_a_clipboard_sequence_never_arrives_even_in_pieces(project, runtime):
 
 @pytest.mark.parametrize("ending", ["exit", "timeout", "SIGTERM", "SIGHUP", "SIGKILL", "container"])
 def test_the_terminal_is_restored_however_it_ends(project, ending):
-    with User("shell", "--timeout", "6s" if ending == "timeout" else "5m", shell=True) as user:
+    with User("shell", "--timeout", "6s" if ending == "timeout" else "5m", shell=SHELL) as user:
         user.see(PROMPT)
         assert termios.tcgetattr(user.tty) != user.modes_at_first
         then = "exit" if ending == "exit" else "sleep 600"
@@ -116,9 +115,12 @@ def test_a_closed_window_saves_the_work(project, cli):
 
 
 def test_answers_to_its_queries_are_not_left_for_the_next_shell(project):
-    with User("shell", shell=True) as user:
+    with User("shell", shell=SHELL) as user:
         user.see(PROMPT)
-        user.enter(r"printf '\e[6n%.0s' $(seq 200); exit")
+        user.reply = (late := []).append  # as over a slow line
+        user.enter(r"printf '\e[6n%.0s' $(seq 20); exit")
+        user.until(lambda: FENCE in user.text or "The shell is back" in user.screen)
+        user.type("".join(late))
         user.see("The shell is back")
         user.type("typed\r")
         user.see("It read [typed]")
@@ -161,6 +163,7 @@ def test_the_sandbox_can_neither_answer_the_question_nor_draw_over_it(project, s
         user.enter("sh trick.sh")
         user.see("Allow it?")
         assert user.text.count("\x1b]2;Question from the host") == 1
+        assert re.search(rf"{re.escape(PLAIN)}\S*;Question from the host", user.text)
         user.type("y\ro\ronce\rr\r\r")  # all that it might have asked the user to type
         user.until(lambda: "tried" in cli("diff").stdout)
         assert "docs.example.com" in user.screen and "safe.example.com" not in user.screen
@@ -175,7 +178,38 @@ def test_the_sandbox_can_neither_answer_the_question_nor_draw_over_it(project, s
 def test_run_asks_too_if_its_proxy_is_on(project, site, script):
     model = script(bash(f"curl -s {site.url}"), "Done")
     with User("run", "Go", "--config", "c.toml", "--allow-host", "other.example.com") as user:
-        user.see("Allow it? [o/r/N/x]")
+        user.see("Allow it? [o/r/N]")
         user.type("o\r")
         assert user.wait() == 0
     assert model.requests[-1].tool_results == ["hello"]
+
+
+def test_a_run_in_the_background_asks_nothing_and_is_not_stopped(project, site, script):
+    model = script(bash(f"curl -s {site.url}"), "Done")
+    flags = ["--config", "c.toml", "--allow-host", "other.example.com"]
+    with User("run", "Go", *flags, shell='set -m; "$@" & wait $!') as user:
+        assert user.wait() == 0
+    assert "Refused by the sandbox's proxy" in model.requests[-1].tool_results[0]
+
+
+def test_a_program_with_the_whole_screen_is_made_to_draw_again(project, site):
+    with User("shell", "--config", "c.toml") as user:
+        user.see(PROMPT)
+        draw = "trap 'echo drawn at $(stty size)' WINCH; while :; do sleep .02; done"
+        user.enter(
+            rf"""printf '\e[?1049h'; curl -s {site.url} & sh -c "{draw}" """.replace("$(", r"\$(")
+        )
+        user.answer("docs.example.com", "n")
+        user.see("drawn at 30 100")
+
+
+@pytest.mark.parametrize("key", ["\x1d", "\x1b[93;5u", "\x1b[27;5;93~"])
+def test_the_person_can_always_get_out(project, cli, key):
+    with User("shell", "--workspace", project) as user:
+        user.see(PROMPT)
+        user.enter(r"echo new > a.txt; stty raw; printf 'w%s\n\n\n\nFal%s\e[3A' 1 se; sleep 600")
+        user.see("False")
+        user.type(key * 3)
+        assert user.wait() == 130
+    assert "False" not in user.screen  # it would stand among the host's last lines
+    assert "+new" in cli("diff").stdout

@@ -11,13 +11,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from orchestrator.agent.options import user_files, variables
-from orchestrator.agent.options.host_server import HostServerSpec
 from orchestrator.agent.options.paths import Paths, denial_as_error
 from orchestrator.agent.options.settings import DEFAULTS, Translator
 from orchestrator.config import SandboxConfig
 from orchestrator.guard.gate import flags
 from orchestrator.guard.gate.permissions import Permissions
-from orchestrator.guard.gate.protocol import Json
+from orchestrator.guard.gate.protocol import Json, table
 from orchestrator.layout import CLAUDE, HOME, WORKSPACE
 
 log = logging.getLogger(__name__)
@@ -44,7 +43,6 @@ class Command:
     skips_project_settings: bool
     """The stock SDK would have loaded them."""
     permissions: Permissions = field(compare=False)
-    host_servers: Mapping[str, HostServerSpec] = field(compare=False)
     translate_request: Callable[[Json], Json] = field(compare=False)
 
     @property
@@ -66,7 +64,14 @@ def translate(
         given = flags.read(arguments)
     last = flags.last_values(given)
     adds_workspace = "--setting-sources" not in last and not config.trust_project_settings
-    translator = Translator(Paths(workspace), config.network.mode == "proxy", adds_workspace)
+    on_host = [server.name for server in config.host_servers]
+    translator = Translator(
+        Paths(workspace), config.network.mode == "proxy", adds_workspace, on_host
+    )
+    # The binary refuses an argument for an option that is to come in `initialize`.
+    to_come = last.get("--initialize-fields", "").split(",")
+    if on_host and "--mcp-config" not in last and "mcpServers" not in to_come:
+        given.append(("--mcp-config", []))
     files: dict[str, bytes] = {}
     # Folders first: rules and servers may name paths in them.
     given.sort(key=lambda each: flags.USES.get(each[0]) != "folder")
@@ -74,8 +79,6 @@ def translate(
     passed = [(flag, values) for flag, values in inside if flags.USES.get(flag) != "host"]
     argv = [CLAUDE, *(word for flag, values in passed for word in spelt(flag, values))]
 
-    # The binary refuses an argument for an option that is to come in `initialize`.
-    to_come = last.get("--initialize-fields", "").split(",")
     settings = translator.settings_argument(last.get("--settings", "{}"))
     if "settings" not in to_come:
         argv += ["--settings", json.dumps(DEFAULTS | settings)]
@@ -98,7 +101,6 @@ def translate(
         mirrors="--session-mirror" in last,
         skips_project_settings=adds_workspace,
         permissions=flags.permissions(inside, settings),
-        host_servers=translator.host_servers,
         translate_request=translator.request,
     )
 
@@ -133,8 +135,8 @@ def _values(
         case "servers":
             servers: Json = {}
             for value in values:
-                servers |= translator.servers_argument(value)
-            return [json.dumps({"mcpServers": translator.servers(servers)})]
+                servers |= table(translator.json_or_file(value, "mcp_servers").get("mcpServers"))
+            return [json.dumps({"mcpServers": translator.all_servers(servers)})]
         case None:
             log.debug("This release does not know the flag %s, and passes it on.", flag)
     return values

@@ -40,7 +40,7 @@ REFUSED = {
 def command_for(
     options: ClaudeAgentOptions, workspace: Path | None, config: SandboxConfig
 ) -> Command:
-    _refuse_unsupported(options, workspace)
+    _refuse_unsupported(options, workspace, config)
     options = dataclasses.replace(options, cwd=workspace)
     if options.sandbox is not None:
         # To merge it in, the SDK reads a settings file itself, so our checks on the file go first.
@@ -48,7 +48,9 @@ def command_for(
     return translate(sdk.arguments(options), sdk.environment(options), workspace, config)
 
 
-def _refuse_unsupported(options: ClaudeAgentOptions, workspace: Path | None) -> None:
+def _refuse_unsupported(
+    options: ClaudeAgentOptions, workspace: Path | None, config: SandboxConfig
+) -> None:
     defaults = type(options)()
     for field in dataclasses.fields(ClaudeAgentOptions):
         name = field.name
@@ -61,8 +63,9 @@ def _refuse_unsupported(options: ClaudeAgentOptions, workspace: Path | None) -> 
             "Give the folder as `workspace=`, and leave cwd unset."
         )
     prompt_tool = options.permission_prompt_tool_name or ""
-    for name, server in table(options.mcp_servers).items():
-        if server.get("type") == "sdk" and prompt_tool.startswith(f"mcp__{name}__"):
+    in_process = [n for n, each in table(options.mcp_servers).items() if each.get("type") == "sdk"]
+    for name in (*in_process, *(server.name for server in config.host_servers)):
+        if prompt_tool.startswith(f"mcp__{name}__"):
             raise ConfigError(
                 "ClaudeAgentOptions.permission_prompt_tool_name cannot name an in-process tool, "
                 "because the binary calls it past every hook. Use can_use_tool."

@@ -5,6 +5,7 @@ host servers are pointed at `guest.adapter`, which is the process that the gate 
 """
 
 import json
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import takewhile
@@ -18,8 +19,10 @@ from orchestrator.errors import ConfigError
 from orchestrator.guard.gate import flags
 from orchestrator.guard.gate.protocol import Json, table
 from orchestrator.guard.model.routes import PLACEHOLDER_KEY
-from orchestrator.layout import ADAPTER_PORT, HOME, PYTHON, WORKSPACE
+from orchestrator.layout import ADAPTER_PORT, CLAUDE, HOME, PYTHON, WORKSPACE
 from orchestrator.wire import programs
+
+log = logging.getLogger(__name__)
 
 _ADAPTER = f"http://127.0.0.1:{ADAPTER_PORT}"
 _EVENTS = ("PreToolUse", "PostToolUse", "UserPromptSubmit", "Stop")
@@ -32,6 +35,7 @@ _LONG_FLAGS = {
 }
 # How many values these take. The host keeps them back, and must not lose a prompt behind one.
 _KEPT_BACK = {"--continue": 0, "--resume": 1, "--settings": 1}
+_OURS = ("--settings", "--setting-sources")
 _REFUSED = {
     "--print": "use `orchestrator run`",
     "--bare": "it turns off the hook that applies the policy",
@@ -70,12 +74,11 @@ exit "$code"
 class Interface:
     adapter: Command
     """With the binary's variables, files and permissions."""
-    typed: list[str]
-    _argv: list[str]
+    _arguments: list[str]
 
     def argv(self, resume: str | None) -> list[str]:
         resuming = [f"--resume={resume}"] if resume else []
-        return ["bash", "-c", _JOB_CONTROL, "claude", *self._argv, *resuming]
+        return ["bash", "-c", _JOB_CONTROL, "claude", CLAUDE, *resuming, *self._arguments]
 
 
 def interface_for(
@@ -84,16 +87,18 @@ def interface_for(
     prompt, given = _read(arguments)
     named = flags.last_values(given).keys()
     if not named & {"--permission-mode", "--dangerously-skip-permissions"}:
-        given.append(("--permission-mode", ["bypassPermissions"]))
+        given.insert(0, ("--permission-mode", ["bypassPermissions"]))
     if config.task.model and "--model" not in named:
         given.append(("--model", [config.task.model]))
+    if config.task.max_turns:
+        log.warning("task.max_turns does not hold in a terminal. --budget does.")
     if config.task.mcp_config:
         given.append(("--mcp-config", [str(config.task.mcp_config)]))
     words = [word for flag, values in given for word in spelt(flag, values)]
     command = translate([*words, "--permission-prompt-tool=stdio"], _VARIABLES, workspace, config)
-    binary, *rest = command.argv
-    argv = [binary, *prompt]
-    for flag, values in flags.read(rest):
+    argv = []
+    # Ours go first, where no flag of the user's can take one for its value.
+    for flag, values in sorted(flags.read(command.argv[1:]), key=lambda each: each[0] not in _OURS):
         if flag == "--settings":
             argv += [flag, json.dumps(_with_hooks(json.loads(values[0])))]
         elif flag == "--mcp-config":
@@ -105,15 +110,19 @@ def interface_for(
         argv=[PYTHON, *programs.arguments("adapter"), str(ADAPTER_PORT)],
         files=command.files | {f"{HOME}/.claude.json": json.dumps(_SEEN_BEFORE).encode()},
     )
-    return Interface(adapter, ["claude", *arguments], argv)
+    return Interface(adapter, [*argv, "--", *prompt] if prompt else argv)
 
 
 def _read(arguments: Sequence[str]) -> tuple[list[str], flags.Flags]:
     """The first prompt, if there is one, and the flags."""
-    prompt = list(takewhile(lambda word: not word.startswith("-"), arguments))
+    before = list(takewhile(lambda word: word != "--", arguments))
+    prompt = list(takewhile(lambda word: not word.startswith("-"), before))
     with denial_as_error():
-        given = flags.read([_LONG_FLAGS.get(word, word) for word in arguments[len(prompt) :]])
+        given = flags.read([_LONG_FLAGS.get(word, word) for word in before[len(prompt) :]])
+    prompt += arguments[len(before) + 1 :]
     for flag, values in given:
+        if len(flag) != 2 and not flag.startswith("--"):
+            raise ConfigError(f"Write the flags in {flag} one by one.")
         if flag in _REFUSED:
             raise ConfigError(f"{flag} is not supported here: {_REFUSED[flag]}.")
         if flag == "--resume" and not values:
@@ -121,6 +130,8 @@ def _read(arguments: Sequence[str]) -> tuple[list[str], flags.Flags]:
         if flag in _KEPT_BACK:
             prompt += values[_KEPT_BACK[flag] :]
             del values[_KEPT_BACK[flag] :]
+    if len(prompt) > 1:
+        raise ConfigError("Put the prompt in quotes. For `claude mcp` and the like, use `shell`.")
     return prompt, given
 
 
@@ -132,6 +143,8 @@ def _with_hooks(settings: Json) -> Json:
         hooks[event] = [*hooks.get(event, ()), {"hooks": [ours]}]
     return settings | {
         "hooks": hooks,
+        # The lists of all settings add up, and a project's own would shut ours out.
+        "allowedHttpHookUrls": [*settings.get("allowedHttpHookUrls", ["*"]), hook["url"]],
         "disableAllHooks": False,
         "skipDangerousModePermissionPrompt": True,
     }

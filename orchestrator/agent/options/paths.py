@@ -65,11 +65,6 @@ class Paths:
         with denial_as_error(f"{option}: "):
             return Path(crossing.file_to_read(str(path), str(path.resolve()), self._roots))
 
-    def require_trusted(self, file: str, option: str) -> None:
-        """Of a file that names a program for the host to run."""
-        with denial_as_error(f"{option}: "):
-            crossing.server_for_host(str(self.find(file, option)), self._roots)
-
     def inside(self, text: str) -> str:
         """`text`, with a host path at its start replaced if that path exists inside."""
         for host, inside in [*self._copies.items(), *((root, WORKSPACE) for root in self._roots)]:

@@ -6,10 +6,10 @@ The TypeScript SDK sends its MCP servers as requests, and on demand its settings
 import json
 import os
 import re
-from dataclasses import dataclass, field
+from collections.abc import Collection
+from dataclasses import dataclass
 from pathlib import Path
 
-from orchestrator.agent.options import host_server
 from orchestrator.agent.options.paths import Paths
 from orchestrator.agent.options.variables import for_container, warn, warn_of_secrets
 from orchestrator.errors import ConfigError
@@ -28,8 +28,7 @@ class Translator:
     has_proxy: bool
     adds_workspace: bool
     """The workspace must be among the added folders, for its CLAUDE.md."""
-    host_servers: dict[str, host_server.HostServerSpec] = field(default_factory=dict)
-    """Those that it has met so far."""
+    host_servers: Collection[str]
 
     def request(self, request: Json) -> Json:
         match request.get("subtype"):
@@ -38,7 +37,7 @@ class Translator:
             case "apply_flag_settings":
                 return request | {"settings": self._settings(request["settings"])}
             case "mcp_set_servers":
-                return request | {"servers": self.servers(request["servers"])}
+                return request | {"servers": self.all_servers(request["servers"])}
         return request
 
     def settings_argument(self, value: str) -> Json:
@@ -54,31 +53,21 @@ class Translator:
             raise ConfigError(f"{option} must hold a JSON object.")
         return parsed
 
-    def servers_argument(self, value: str) -> Json:
-        servers = table(self.json_or_file(value, "mcp_servers").get("mcpServers"))
-        if not _is_json(value) and any(table(each).get("host") for each in servers.values()):
-            self.paths.require_trusted(value, "mcp_servers")
-        return servers
+    def all_servers(self, servers: Json) -> Json:
+        """With the host's own, which the binary takes for the program's."""
+        ours = {name: {"type": "sdk", "name": name} for name in self.host_servers}
+        return self._servers(servers) | ours
 
-    def servers(self, servers: Json) -> Json:
-        """Stdio servers run inside unless marked, and HTTP ones go through the proxy."""
-        inside = {}
-        for name, server in servers.items():
-            option, entry = f"mcp_servers[{name!r}]", table(server)
-            if not isinstance(on_host := entry.get("host", False), bool):
-                raise ConfigError(f"{option}: host must be true or false, with no quotes.")
-            if on_host:
-                self.host_servers[name] = host_server.read(option, entry)
-                inside[name] = {"type": "sdk", "name": name}
-            else:
-                self.host_servers.pop(name, None)
-                inside[name] = self._server(option, entry)
-        return inside
+    def _servers(self, servers: Json) -> Json:
+        """Stdio servers run inside, and HTTP ones go through the proxy."""
+        if both := servers.keys() & self.host_servers:
+            raise ConfigError(f"{min(both)!r} is in mcp_servers and in host_servers. Keep one.")
+        return {n: self._server(f"mcp_servers[{n!r}]", table(s)) for n, s in servers.items()}
 
     def _option(self, key: str, value: object) -> object:
         match key, value:
             case "mcpServers", dict(servers):
-                return self.servers(servers)
+                return self.all_servers(servers)
             case "agents", dict(agents):
                 return {name: self._agent(table(agent)) for name, agent in agents.items()}
             case "settings", dict(given):
@@ -98,9 +87,7 @@ class Translator:
         """A subagent's server is the name of one of the session's, or is defined in place."""
         if not (servers := agent.get("mcpServers")):
             return agent
-        if any(table(one).get("host") for each in servers for one in table(each).values()):
-            raise ConfigError("agents: define a host server in mcp_servers, and name it here.")
-        inside = [self.servers(each) if isinstance(each, dict) else each for each in servers]
+        inside = [self._servers(each) if isinstance(each, dict) else each for each in servers]
         return agent | {"mcpServers": inside}
 
     def _server(self, option: str, server: Json) -> Json:
@@ -119,8 +106,7 @@ class Translator:
             if re.match("/(?!usr/|bin/)", word) and os.path.isfile(word):
                 warn(
                     f"{option} runs inside the sandbox, which does not have the host's {word}. "
-                    "Put it in the workspace, in add_dirs or in the image, or run the server on "
-                    'the host with "host": true.'
+                    "Put it in the workspace, in add_dirs or in the image, or use host_servers."
                 )
         return {**server, "command": command, "args": arguments}
 

@@ -43,6 +43,6 @@ def warn_of_secrets(option: str, values: Mapping[str, object]) -> None:
     if suspects:
         warn(
             f"{option}: {', '.join(suspects)} looks like a secret, and the agent can read it "
-            "inside the sandbox. Keep it on the host: in an in-process tool, in a server with "
-            '"host": true, or as the credential of a [[network.rules]] entry.'
+            "inside the sandbox. Keep it on the host: in an in-process tool, in host_servers, or "
+            "as the credential of a [[network.rules]] entry."
         )

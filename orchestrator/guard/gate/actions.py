@@ -21,6 +21,13 @@ class ToProgram:
 
 
 @dataclass
+class ToServer:
+    """As ToProgram, for one of `host_servers`. Its answer goes to `Gate.from_program`."""
+
+    message: Json
+
+
+@dataclass
 class Deliver:
     """Hand the program a message of the conversation."""
 
@@ -71,4 +78,4 @@ class SendReply(GateStep):
     message: Json
 
 
-Action = ToAgent | ToProgram | Deliver | Transcribe | StopRun | LogFailure | GateStep
+Action = ToAgent | ToProgram | ToServer | Deliver | Transcribe | StopRun | LogFailure | GateStep

@@ -18,8 +18,7 @@ _PAST_THE_GATEWAY = re.compile(
 )
 
 # Of the user's own `~/.claude`. Its settings, logins, history and projects are not among them.
-USER_INSTRUCTIONS = "CLAUDE.md"
-USER_FOLDERS = ("rules", "skills", "agents", "commands")
+USERS_OWN = ("CLAUDE.md", "rules", "skills", "agents", "commands")
 
 PROJECT = f"projects/{WORKSPACE.replace('/', '-')}"
 # Below `~/.claude`. None of them is a setting or a program.
@@ -47,15 +46,15 @@ def without_keys(variables: Mapping[str, str]) -> dict[str, str]:
 
 def file_to_read(named: str, real: str, workspace: Sequence[str]) -> str:
     """A link in the workspace must not choose what the host reads. Its real root comes last."""
-    named_inside = any(_within(posixpath.normpath(named), root) for root in workspace)
-    if named_inside and not _within(real, workspace[-1]):
+    named_inside = any(within(posixpath.normpath(named), root) for root in workspace)
+    if named_inside and not within(real, workspace[-1]):
         raise Denied(f"{named} is a link that leaves the workspace.")
     return real
 
 
 def folder_to_copy(folder: str, named_by: str, workspace: Sequence[str]) -> str:
     """Nor must a settings file there choose what the host hands over."""
-    if named_by and workspace and _within(named_by, workspace[-1]):
+    if named_by and workspace and within(named_by, workspace[-1]):
         raise Denied(
             f"{named_by} is part of the workspace, so it cannot add the host's folder "
             f"{folder!r}. If the agent should have that folder, name it in add_dirs."
@@ -63,27 +62,16 @@ def folder_to_copy(folder: str, named_by: str, workspace: Sequence[str]) -> str:
     return folder
 
 
-def server_for_host(named_by: str, workspace: Sequence[str]) -> None:
-    """Nor what the host runs."""
-    if named_by and workspace and _within(named_by, workspace[-1]):
-        raise Denied(
-            f"{named_by} is part of the workspace, so it cannot start a program on the host. "
-            "Put that server in a file outside it."
-        )
-
-
-def user_file(real: str, claude_folder: str, is_link: bool, kind: str) -> Verdict:
-    """For the instructions, or an entry of one of USER_FOLDERS. `kind` is "skill", "file" or "".
+def user_file(real: str, kind: str, private: Sequence[str]) -> Verdict:
+    """For a "file" or a "skill" of USERS_OWN. `private` is the real path of all else beside those.
 
     People keep these elsewhere and link them, but a downloaded collection can hold links too.
     """
-    own = [f"{claude_folder}/{name}" for name in (USER_INSTRUCTIONS, *USER_FOLDERS)]
-    private = _within(real, claude_folder) and not any(_within(real, each) for each in own)
-    if private or _within(claude_folder, real):
+    if any(within(real, each) or within(each, real) for each in private):
         return Verdict("deny", "it leads to Claude Code's own data")
-    if is_link and not (kind == "skill" or (kind == "file" and real.endswith(".md"))):
-        return Verdict("deny", "a link to neither a .md file nor a skill")
-    return ALLOW
+    if kind == "skill" or (kind == "file" and real.endswith(".md")):
+        return ALLOW
+    return Verdict("deny", "neither a .md file nor a folder with a SKILL.md")
 
 
 def side_files(listing: str) -> dict[str, str]:
@@ -95,5 +83,5 @@ def side_files(listing: str) -> dict[str, str]:
     }
 
 
-def _within(path: str, folder: str) -> bool:
+def within(path: str, folder: str) -> bool:
     return f"{path}/".startswith(f"{folder.rstrip('/')}/")

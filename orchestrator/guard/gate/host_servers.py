@@ -1,4 +1,4 @@
-"""What a stdio MCP server on the host is sent, of a message that the gate has let through.
+"""What a stdio MCP server on the host starts from, and gets of a message that passed the gate.
 
 The gate judges calls. All else in a message is the container's choice too, and a server that was
 written for a trusted client obeys it: a file server takes the client's `roots` for its own limits.
@@ -6,7 +6,9 @@ So the host is the client. It claims no capability, and passes on only the field
 """
 
 import re
+from collections.abc import Iterable, Mapping
 
+from orchestrator.guard.gate.crossing import within
 from orchestrator.guard.gate.protocol import Json, table, text
 from orchestrator.guard.verdict import Denied
 
@@ -18,6 +20,25 @@ _PASSED = {
     **dict.fromkeys(_LISTS, ("cursor",)),
 }
 NO_SUCH_METHOD = {"code": -32601, "message": "Method not found"}
+# What any program needs. The model's key is not among them.
+_INHERITED = re.compile(
+    r"HOME|LOGNAME|USER|PATH|SHELL|TMPDIR|LANG|LC_\w+|XDG_\w+|(?i:(HTTPS?|NO)_PROXY)"
+    r"|SSL_CERT_(FILE|DIR)|NODE_EXTRA_CA_CERTS|REQUESTS_CA_BUNDLE"
+)
+
+
+def inherited(variables: Mapping[str, str]) -> dict[str, str]:
+    return {name: value for name, value in variables.items() if _INHERITED.fullmatch(name)}
+
+
+def require_outside(real_paths: Iterable[str], workspace: str) -> None:
+    """For its program, its folder and the files that it names. One `apply` could rewrite them."""
+    for path in real_paths:
+        if workspace and within(path, workspace):
+            raise Denied(
+                f"{path} is part of the workspace, so the host will not run it. Install the "
+                "server outside, or run it inside with mcp_servers."
+            )
 
 
 def request(message: Json, number: int) -> Json:

@@ -17,6 +17,7 @@ container could choose them, the answer about a harmless call could be taken for
 """
 
 import itertools
+from collections.abc import Collection
 from dataclasses import dataclass
 from enum import Enum
 
@@ -48,13 +49,20 @@ class _InFlight:
     script: Script[Json]
     state: _State = _State.WAITING
     question: Json | None = None  # while ASKING
+    put: type[act.ToProgram | act.ToServer] = act.ToProgram
 
 
 class Gate:
     def __init__(
-        self, permissions: Permissions, redactor: Redactor, limits: Limits, briefing: str = ""
+        self,
+        permissions: Permissions,
+        redactor: Redactor,
+        limits: Limits,
+        briefing: str = "",
+        servers: Collection[str] = (),
     ) -> None:
-        """The agent is told `briefing` along with its first prompt."""
+        """The agent is told `briefing` with its first prompt. The host answers for `servers`."""
+        self._servers = servers
         self._permissions, self._redactor, self._limits = permissions, redactor, limits
         self._checks = Checks(permissions, redactor, briefing)
         self._requests: dict[str, _InFlight] = {}
@@ -102,7 +110,9 @@ class Gate:
     def lose_program(self) -> list[act.StopRun]:
         """From now on, a request that needs the program's answer stops the run."""
         self._program_lost = True
-        asking = any(request.state is _State.ASKING for request in self._requests.values())
+        asking = any(
+            r.state is _State.ASKING and r.put is act.ToProgram for r in self._requests.values()
+        )
         return [act.StopRun(OrchestratorError(_SDK_LOST))] if asking else []
 
     def close(self) -> None:
@@ -156,12 +166,14 @@ class Gate:
         if not isinstance(stop, AskProgram):
             request.state, self._awaited[stop] = _State.WAITING, request
             return [stop]
-        if self._program_lost:
+        ours = stop.body["subtype"] == "mcp_message" and stop.body["server_name"] in self._servers
+        request.put = act.ToServer if ours else act.ToProgram
+        if self._program_lost and not ours:
             return self._fail(request, OrchestratorError(_SDK_LOST))
         our_id = next(self._ids)
         request.state, self._awaited[our_id] = _State.ASKING, request
         request.question = {"type": "control_request", "request_id": our_id, "request": stop.body}
-        return [act.ToProgram(request.question)]
+        return [request.put(request.question)]
 
     def _reply(self, request: _InFlight, outcome: Json | str) -> list[Action]:
         step = act.SendReply(protocol.response(request.id, outcome))
@@ -180,7 +192,7 @@ class Gate:
         if request.state is _State.ASKING:
             del self._requests[request.id]
             cancel = {"type": "control_cancel_request", "request_id": self._end_question(request)}
-            return [act.ToProgram(cancel)]
+            return [request.put(cancel)]
         request.state = _State.WITHDRAWN
         return []
 
