@@ -24,7 +24,7 @@ def rows(model, prefix=""):
 
 def tables():
     current = None
-    for key, row in rows(SandboxConfig):
+    for key, row in sorted(rows(SandboxConfig), key=lambda each: "." in each[0]):
         section = key.partition(".")[0] if "." in key else ""
         if section != current:
             title = f"`[{section}]`" if section else "Top level"

@@ -123,7 +123,8 @@ def test_answers_to_its_queries_are_not_left_for_the_next_shell(project):
         user.type("".join(late))
         user.see("The shell is back")
         user.type("typed\r")
-        user.see("It read [typed]")
+        user.until(lambda: "typed]" in user.text)
+        assert "It read [typed]" in user.text
 
 
 def test_a_long_paste_arrives_whole(project, runtime):
