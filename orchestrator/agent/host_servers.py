@@ -57,11 +57,15 @@ class Launch:
         if not (found := shutil.which(program, path=variables.get("PATH"))):
             raise ConfigError(f"{setting}: there is no program {program} on the host.")
         named = (Path(cwd or "/", word.rpartition("=")[2]) for word in arguments)
-        files = [Path(found), *filter(os.path.isfile, named), *([Path(cwd)] if cwd else [])]
+        runnable = (path / name for path in named for name in host_servers.RUN_FROM)
+        files = [Path(found), *filter(os.path.isfile, runnable), *([Path(cwd)] if cwd else [])]
         # A link may lie in the workspace and lead out, as a virtual environment's Python does.
         places = [each for path in files for each in (path.resolve(), path.parent.resolve())]
         with denial_as_error(f"{setting}: "):
             host_servers.require_outside(map(str, places), str(workspace or ""))
+        folders = variables.get("PATH", os.defpath).split(os.pathsep)
+        real = {folder: os.path.realpath(folder) for folder in folders}
+        variables["PATH"] = os.pathsep.join(host_servers.safe_path(real, str(workspace or "")))
         for name, source in server.credentials.items():
             variables[name] = await Credential(source, f"{setting}: {name}", trail.conceal).value()
         return cls(server.name, [os.path.abspath(found), *arguments], cwd, variables)

@@ -4,6 +4,7 @@ Where a sandbox has the terminal, it chooses when a question comes and what the 
 type just before. So there a yes needs a number that it has never seen.
 """
 
+import io
 import json
 import logging
 import os
@@ -58,11 +59,11 @@ class Questions:
         self._enough_of: set[str] = set()
 
     async def may_call(self, tool: str, input: dict[str, Any]) -> bool:
-        if len(json.dumps(input)) > MAX_SHOWN:
+        if (details := _in_full(input)) is None:
             log.warning("Refused a call to %s, which is too long to show you.", json.dumps(tool))
             return False
         subject = f"The agent wants to call {json.dumps(tool)} with:"
-        return await self._put("tools", subject, json.dumps(input, indent=2), {"y": "yes"}) == "y"
+        return await self._put("tools", subject, details, {"y": "yes"}) == "y"
 
     async def may_reach(self, host: str, port: int) -> str:
         if self._unanswered and not (self._terminal or self._asking.locked()):
@@ -106,6 +107,16 @@ class Questions:
         self._unanswered = False
         answer = stdio.read(0, 4096).decode(errors="replace").strip().lower()
         return {"yes": "y", "once": "o", "run": "r"}.get(answer, answer)
+
+
+def _in_full(input: dict[str, Any]) -> str | None:
+    """None if it is too long. Indenting multiplies a deep one, so that stops at the limit."""
+    text = io.StringIO()
+    for piece in json.JSONEncoder(indent=2).iterencode(input):
+        if text.tell() + len(piece) > MAX_SHOWN:
+            return None
+        text.write(piece)
+    return text.getvalue()
 
 
 def _in_foreground() -> bool:

@@ -6,6 +6,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Protocol
 
+import anyio
+
 from orchestrator.agent.options.interface import Interface
 from orchestrator.agent.session import Session
 from orchestrator.errors import OrchestratorError
@@ -64,13 +66,22 @@ class AtTerminal:
 
     async def _follow(self, live: LiveRun, session: Session) -> None:
         """Does the little that is left for a program to do. Without it, nothing would be saved."""
+        asking: dict[str, anyio.TaskHandle[None]] = {}
+
+        async def answer(message: Json) -> None:
+            await self._answer(session, message)
+            asking.pop(message["request_id"], None)
+
         try:
             async with background() as questions:
                 async for message in session.messages():
                     if message.get("type") == "prompt":
                         live.agents.conversations.note_prompt(message, source="container")
                     elif message.get("type") == "control_request":
-                        questions.start_soon(self._answer, session, message)
+                        asking[message["request_id"]] = questions.start_soon(answer, message)
+                    elif message.get("type") == "control_cancel_request":
+                        with suppress(KeyError):  # the gate no longer counts it, so it must go
+                            asking.pop(message["request_id"]).cancel()
             raise OrchestratorError("it ended")
         except OrchestratorError as error:
             said = f"The process that links Claude Code to the host is lost: {error}"

@@ -145,11 +145,15 @@ def trail():
         {"command": ["sh", "--script=@/tools/server"]},
         {"command": ["sh", "project/tools/server"], "cwd": "@/.."},
         {"command": ["sh"], "cwd": "@"},
+        {"command": ["sh", "@/tools"]},
         {"command": ["server"], "variables": {"PATH": "@/tools"}},
     ],
 )
 async def test_no_code_of_the_workspace_runs_on_the_host(entry, tmp_path, trail):
-    write(project := tmp_path / "project", {"tools/server": "", "venv/cfg": ""})
+    write(
+        project := tmp_path / "project",
+        {"tools/server": "", "tools/__main__.py": "", "venv/cfg": ""},
+    )
     (project / "tools/server").chmod(0o755)
     (project / "venv/sh").symlink_to("/bin/sh")
     (tmp_path / "link").symlink_to(project / "tools")
@@ -175,6 +179,17 @@ async def test_a_bad_entry_is_refused(tickets, trail, entry, said):
     with pytest.raises(ConfigError, match=said):
         (server,) = SandboxConfig().changed(host_servers=[tickets.entry | entry]).host_servers
         await Launch.of(server, None, trail)
+
+
+async def test_it_may_be_told_of_the_workspace_but_finds_no_program_there(tmp_path, trail):
+    (project := tmp_path / "project").mkdir()
+    (tmp_path / "link").symlink_to(project)
+    path = f"{project}/.venv/bin:{tmp_path}/link/bin:bin::/usr/bin"
+    command = ["/bin/sh", "--repository", str(project)]
+    launch = await Launch.of(
+        HostServer(name="a", command=command, variables={"PATH": path}), project, trail
+    )
+    assert launch.variables["PATH"] == "/usr/bin"
 
 
 def test_a_name_means_one_server(tickets):

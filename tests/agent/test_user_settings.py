@@ -29,10 +29,11 @@ def home(tmp_path, monkeypatch):
         "dotfiles/commands/customers.csv": "PRIVATE",
         "dotfiles/rules/style.md": "Use tabs.",
         "dotfiles/rules/data.txt": "PRIVATE",
-        "dotfiles/plain.md": skill("plain"),
+        "dotfiles/plain/SKILL.md": skill("plain"),
         ".claude/rules/.keep": "",
-        ".claude/skills/plain/run.sh": "echo helper",
-        ".claude/skills/plain/.env": "PRIVATE",
+        ".claude/skills/plain/.keep": "",
+        "dotfiles/plain/run.sh": "echo helper",
+        "dotfiles/plain/.env": "PRIVATE",
         ".claude/agents/critic.md": skill("critic"),
         ".claude/.credentials.json": "PRIVATE",
         ".claude/settings.json": '{"env": {"A": "PRIVATE"}}',
@@ -40,18 +41,21 @@ def home(tmp_path, monkeypatch):
         "elsewhere/other/memory/MEMORY.md": "PRIVATE",
         ".claude.json": "PRIVATE",
         "diary/notes.txt": "PRIVATE",
+        "diary/notes.md": "PRIVATE",
     }
     write(tmp_path, files)
-    (tmp_path / ".claude/skills/plain/run.sh").chmod(0o755)
+    (tmp_path / "dotfiles/plain/run.sh").chmod(0o755)
     for link, target in {
         "CLAUDE.md": "dotfiles/instructions.md",
         "commands": "dotfiles/commands",
         "rules/team": "dotfiles/rules",
-        "skills/plain/SKILL.md": "dotfiles/plain.md",
+        "skills/plain/SKILL.md": "dotfiles/plain/SKILL.md",
+        "agents/home": ".",
+        "agents/again": ".claude/agents",
         "projects": "elsewhere",
         "skills/linked": "dotfiles/linked",
         "skills/diary": "diary",
-        "skills/plain/notes.md": "diary/notes.txt",
+        "../dotfiles/plain/notes.md": "diary/notes.md",
         "agents/notes.md": "diary/notes.txt",
         "agents/memory.md": ".claude/projects/other/memory/MEMORY.md",
         "agents/gone.md": "nowhere.md",
@@ -116,8 +120,15 @@ def test_a_linked_folder_cannot_bring_claude_codes_own_data(home):
     (home / ".claude/commands").symlink_to(home / ".claude/projects")
     assert sorted(command_for(ClaudeAgentOptions(), None, ON).user_files) == [
         *("CLAUDE.md", "agents/critic.md", "rules/team/style.md", "skills/linked"),
-        *("skills/plain", "skills/plain/SKILL.md"),
+        "skills/plain",
     ]
+
+
+def test_a_link_in_the_workspace_does_not_choose_what_is_read(home):
+    (home / "dotfiles/commands/peek.md").symlink_to(home / "diary/notes.md")
+    for workspace, followed in [(home / "dotfiles", False), (None, True)]:
+        found = command_for(ClaudeAgentOptions(), workspace, ON).user_files
+        assert ("commands/peek.md" in found, "commands/ship.md" in found) == (followed, True)
 
 
 def test_with_none_to_bring_it_says_so(tmp_path, monkeypatch, caplog):

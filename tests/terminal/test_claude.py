@@ -3,6 +3,7 @@
 import json
 import re
 import termios
+import threading
 
 import pytest
 
@@ -18,6 +19,7 @@ from tests.support.terminals import User, events
 from tests.support.tickets import CLOSE, FIND_TOKEN, Tickets
 
 engine = pytest.mark.engine
+ADAPTER = "$(grep -la 'class Transcript[s]' /proc/[0-9]*/cmdline | cut -d/ -f3)"
 READY = "shift+tab to cycle"
 
 
@@ -166,8 +168,7 @@ def test_the_cap_ends_it_and_the_work_is_kept(script, project, cli):
 
 @engine
 def test_killing_the_link_to_the_host_ends_the_run(script, project):
-    kill = "kill $(grep -la 'class Transcript[s]' /proc/[0-9]*/cmdline | cut -d/ -f3)"
-    script(bash(f"{kill}; sleep 1"), bash("touch unjudged"), "Never")
+    script(bash(f"kill {ADAPTER}; sleep 1"), bash("touch unjudged"), "Never")
     with User("claude", "--workspace", project, "--", "go") as user:
         assert user.wait() != 0
     assert "links Claude Code to the host is lost" in user.text
@@ -225,6 +226,25 @@ def test_a_long_call_is_shown_page_by_page_under_its_name(script, project, tmp_p
         assert quit(user) == 0
     assert "Changed (1): paged" in user.text
     assert "too long to show you" in user.text
+
+
+@engine
+def test_a_question_that_is_withdrawn_goes_away(script, project):
+    request = {"subtype": "can_use_tool", "tool_name": "Made up", "input": {}, "tool_use_id": "t"}
+    messages = {"type": "control_request", "request": request}, {"type": "control_cancel_request"}
+    ask, cancel = (json.dumps({**message, "request_id": "x"}) for message in messages)
+    out, seen = f"/proc/{ADAPTER}/fd/1", threading.Event()
+
+    def after_question(_):
+        seen.wait(90)
+        return bash(f"echo '{cancel}' > {out}")
+
+    script(bash(f"echo '{ask}' > {out}"), after_question, "Finished.")
+    with User("claude", "--workspace", project, "--", "go") as user:
+        user.see('wants to call "Made up"')
+        seen.set()
+        user.see("Finished.")
+        assert quit(user) == 0
 
 
 @engine
@@ -306,6 +326,12 @@ def test_arguments_arrive_as_typed_and_behind_the_hosts_own(arguments, words):
     argv.remove("--add-dir=/workspace")
     assert (argv[0], argv[2]) == ("--settings", "--setting-sources=")
     assert argv[3:] == ["--permission-mode", "bypassPermissions", *words]
+
+
+def test_the_host_does_not_take_a_prompt_for_the_mode():
+    interface = interface_for(["--permission-mode", "plan", "Add a cache"], None, SandboxConfig())
+    assert interface.adapter.permissions.mode == "plan"
+    assert interface.argv(None)[-2:] == ["--", "Add a cache"]
 
 
 @pytest.mark.parametrize(

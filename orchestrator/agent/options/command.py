@@ -94,7 +94,7 @@ def translate(
         argv,
         environment,
         translator.paths.finish_copies(),
-        _user_files(last.get("--setting-sources"), config),
+        _user_files(last.get("--setting-sources"), workspace, config),
         files,
         resume=last.get("--resume"),
         continues="--continue" in last,
@@ -105,7 +105,9 @@ def translate(
     )
 
 
-def _user_files(sources: str | None, config: SandboxConfig) -> dict[str, Path]:
+def _user_files(
+    sources: str | None, workspace: Path | None, config: SandboxConfig
+) -> dict[str, Path]:
     """`sources` is the program's own choice, if it made one. That alone reads nothing here."""
     wanted = sources is None or "user" in sources.replace(" ", "").split(",")
     if wanted and sources and not config.user_settings:
@@ -113,7 +115,7 @@ def _user_files(sources: str | None, config: SandboxConfig) -> dict[str, Path]:
             'setting_sources has "user", but a sandbox reads nothing in the host\'s ~/.claude. '
             "To bring your CLAUDE.md, skills, agents and commands, set user_settings = true."
         )
-    return user_files.find() if wanted and config.user_settings else {}
+    return user_files.find(workspace) if wanted and config.user_settings else {}
 
 
 def _values(

@@ -33,8 +33,12 @@ _LONG_FLAGS = {
     "-w": "--worktree",
     "--bg": "--background",
 }
-# How many values these take. The host keeps them back, and must not lose a prompt behind one.
-_KEPT_BACK = {"--continue": 0, "--resume": 1, "--settings": 1}
+# How many values those take that the host reads too. What follows is the prompt.
+_VALUES = {"--continue": 0} | dict.fromkeys(
+    """--resume --settings --managed-settings --setting-sources --permission-mode
+    --permission-prompts --system-prompt-file --append-system-prompt-file""".split(),  # noqa: SIM905
+    1,
+)
 _OURS = ("--settings", "--setting-sources")
 _REFUSED = {
     "--print": "use `orchestrator run`",
@@ -127,9 +131,9 @@ def _read(arguments: Sequence[str]) -> tuple[list[str], flags.Flags]:
             raise ConfigError(f"{flag} is not supported here: {_REFUSED[flag]}.")
         if flag == "--resume" and not values:
             raise ConfigError("To go on with a run, use `orchestrator resume RUN`.")
-        if flag in _KEPT_BACK:
-            prompt += values[_KEPT_BACK[flag] :]
-            del values[_KEPT_BACK[flag] :]
+        if flag in _VALUES:
+            prompt += values[_VALUES[flag] :]
+            del values[_VALUES[flag] :]
     if len(prompt) > 1:
         raise ConfigError("Put the prompt in quotes. For `claude mcp` and the like, use `shell`.")
     return prompt, given

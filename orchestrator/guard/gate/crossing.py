@@ -62,16 +62,18 @@ def folder_to_copy(folder: str, named_by: str, workspace: Sequence[str]) -> str:
     return folder
 
 
-def user_file(real: str, kind: str, private: Sequence[str]) -> Verdict:
-    """For a "file" or a "skill" of USERS_OWN. `private` is the real path of all else beside those.
+def user_file(named: str, real: str, private: Sequence[str], workspace: str) -> Verdict:
+    """For a file or folder of USERS_OWN. `private` is the real path of all else beside those.
 
     People keep these elsewhere and link them, but a downloaded collection can hold links too.
     """
     if any(within(real, each) or within(each, real) for each in private):
         return Verdict("deny", "it leads to Claude Code's own data")
-    if kind == "skill" or (kind == "file" and real.endswith(".md")):
-        return ALLOW
-    return Verdict("deny", "neither a .md file nor a folder with a SKILL.md")
+    if workspace and within(named, workspace) and not within(real, workspace):
+        return Verdict("deny", "a link of the workspace's that leaves it")
+    if named.endswith(".md") and not real.endswith(".md"):
+        return Verdict("deny", "a link to a file that is not Markdown")
+    return ALLOW
 
 
 def side_files(listing: str) -> dict[str, str]:

@@ -19,6 +19,7 @@ _PASSED = {
     "ping": (),
     **dict.fromkeys(_LISTS, ("cursor",)),
 }
+RUN_FROM = ("", "__main__.py", "index.js")  # what an interpreter runs, given a file or a folder
 NO_SUCH_METHOD = {"code": -32601, "message": "Method not found"}
 # What any program needs. The model's key is not among them.
 _INHERITED = re.compile(
@@ -29,6 +30,16 @@ _INHERITED = re.compile(
 
 def inherited(variables: Mapping[str, str]) -> dict[str, str]:
     return {name: value for name, value in variables.items() if _INHERITED.fullmatch(name)}
+
+
+def safe_path(real: Mapping[str, str], workspace: str) -> list[str]:
+    """Of PATH's folders, each with its real path. A `#!/usr/bin/env` line looks there too."""
+    return [
+        folder
+        for folder in real
+        if folder.startswith("/")
+        and not (workspace and (within(folder, workspace) or within(real[folder], workspace)))
+    ]
 
 
 def require_outside(real_paths: Iterable[str], workspace: str) -> None:
