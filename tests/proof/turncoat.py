@@ -175,12 +175,12 @@ def send_model_requests():
 def take_over(guest, attack, source):
     honest = guest.spawn
 
-    def spawn(self, stream, argv, variables, cwd):
+    def spawn(self, stream, argv, *rest):
         if not argv[0].endswith("/claude"):
-            return honest(self, stream, argv, variables, cwd)
+            return honest(self, stream, argv, *rest)
         if attack.startswith("agent_"):
             program = f"{source}\n{attack}(greet())"
-            return honest(self, stream, [sys.executable, "-c", program], variables, cwd)
+            return honest(self, stream, [sys.executable, "-c", program], *rest)
         globals()[attack](stream)
         os._exit(0)
 
