@@ -3,6 +3,7 @@
 Only settings can name one. A mark in a file like .mcp.json would let a repository do it.
 """
 
+import re
 from typing import Annotated
 
 from pydantic import AfterValidator, Field
@@ -10,6 +11,12 @@ from pydantic import AfterValidator, Field
 from orchestrator.config.base import Section
 from orchestrator.config.credential import CredentialSource
 from orchestrator.config.environment import AnyVariables, Text, VariableName
+
+
+def _name(name: str) -> str:
+    if not re.fullmatch(r"[A-Za-z0-9-]+(_[A-Za-z0-9-]+)*", name):
+        raise ValueError('use ASCII letters, digits, "-" and single "_" between them')
+    return name
 
 
 def _whole(path: str) -> str:
@@ -21,7 +28,7 @@ def _whole(path: str) -> str:
 class HostServer(Section):
     """A stdio MCP server that runs on the host, with your rights. Every agent gets its tools."""
 
-    name: str = Field(pattern=r"^[A-Za-z0-9-]+(_[A-Za-z0-9-]+)*$")
+    name: Annotated[str, AfterValidator(_name)]
     """Its tools are called `mcp__NAME__TOOL`."""
     command: tuple[Text, ...] = Field(min_length=1)
     """A program and its arguments, with no shell. None may be a file of the workspace."""

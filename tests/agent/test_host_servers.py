@@ -166,7 +166,7 @@ async def test_no_code_of_the_workspace_runs_on_the_host(entry, tmp_path, trail)
 @pytest.mark.parametrize(
     ("entry", "said"),
     [
-        ({"name": "a__b"}, "name"),
+        ({"name": "a__b"}, "use ASCII letters"),
         ({"command": "server --flag"}, "command"),
         ({"command": ["./server"]}, "absolute path of ./server"),
         ({"command": ["no-such-program"]}, "no program no-such-program"),
