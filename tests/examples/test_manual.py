@@ -17,6 +17,7 @@ from orchestrator.cli import main
 from scripts import write_reference
 from tests.support.agents import bash
 from tests.support.forges import GitHub
+from tests.support.terminals import User
 
 ROOT = Path(__file__).parents[2]
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
@@ -96,6 +97,16 @@ def test_commands(page, project, state_folder, forge):
             main.get_command(click.Context(main), group).commands[name].make_context(
                 name, arguments
             )
+            continue
+        if line.startswith("orchestrator claude "):
+            arguments = shlex.split(line.replace("--publish ", "--publish 0:"))[1:]
+            own = {"CLAUDE_CONFIG_DIR": str(project / "claude")}
+            with User(*arguments, env=os.environ | own) as user:
+                user.see("shift+tab")
+                user.enter("Fix it")
+                user.see("● Done")
+                user.enter("/exit")
+                assert user.wait() == 0
             continue
         if re.search(r"\b[0-9a-f]{16}\b", line):  # a copy of some run's folder
             run_id = json.loads(run("orchestrator", "exec", "--json", "true"))["run_id"]
