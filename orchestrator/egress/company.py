@@ -1,4 +1,4 @@
-"""Chooses the proxy that the host itself must use, for the gateway and the sandbox's proxy alike.
+"""Chooses the proxy that the host itself must use, for the gateway, a forge or the sandbox's proxy.
 
 Loopback is always reached directly. For any other host, HTTPS_PROXY or HTTP_PROXY counts, or else
 ALL_PROXY, unless NO_PROXY covers it. Where no such variable is set, macOS's own settings count.
@@ -10,7 +10,10 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Self
 
+import httpx2
+
 from orchestrator.config.hosts import address_of, canonical_host, in_no_proxy
+from orchestrator.errors import ConfigError
 
 
 @dataclass(frozen=True, repr=False)
@@ -45,3 +48,17 @@ class CompanyProxy:
         if self.from_system and urllib.request.proxy_bypass(f"{host}:{port}"):
             return None
         return url if "://" in url else f"http://{url}"
+
+
+def proxy_for(url: httpx2.URL) -> httpx2.URL | None:
+    """For a request of the host's own, by the settings as they are now."""
+    port = url.port or (443 if url.scheme == "https" else 80)
+    if not (chosen := CompanyProxy.read().url_for(url.scheme, url.raw_host.decode(), port)):
+        return None
+    with suppress(httpx2.InvalidURL):
+        if (proxy := httpx2.URL(chosen)).scheme in ("http", "https") and proxy.host:
+            return proxy
+    raise ConfigError(
+        f"The host's proxy for {url.host} is not an http:// or https:// URL. "
+        "Correct HTTPS_PROXY or ALL_PROXY, or add the host to NO_PROXY."
+    )

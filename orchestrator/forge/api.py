@@ -9,8 +9,8 @@ import httpx2
 from pydantic import TypeAdapter, ValidationError
 
 from orchestrator.egress import trust
-from orchestrator.egress.company import CompanyProxy
-from orchestrator.errors import ConfigError, OrchestratorError
+from orchestrator.egress.company import proxy_for
+from orchestrator.errors import OrchestratorError
 from orchestrator.text import one_line
 
 TIMEOUT_SECONDS = 60
@@ -61,27 +61,11 @@ class Api:
         raise ForgeError(f"{self._url} answered {code} ({said}). {mend}", code, said)
 
     def _client(self) -> httpx2.Client:
-        url = httpx2.URL(self._url)
-        port = url.port or (443 if url.scheme == "https" else 80)
-        chosen = CompanyProxy.read().url_for(url.scheme, url.raw_host.decode(), port)
-        tls = trust.client_context(trust.host_certificates())
+        via, tls = proxy_for(httpx2.URL(self._url)), trust.client_context(trust.host_certificates())
+        proxy = via and httpx2.Proxy(via, ssl_context=tls if via.scheme == "https" else None)
         headers = {"authorization": f"Bearer {self._token}", "user-agent": "sandbox-orchestrator"}
-        with suppress(httpx2.InvalidURL):
-            via = httpx2.URL(chosen) if chosen else None
-            if not via or (via.scheme in ("http", "https") and via.host):
-                proxy = via and httpx2.Proxy(
-                    via, ssl_context=tls if via.scheme == "https" else None
-                )
-                return httpx2.Client(
-                    headers=headers,
-                    verify=tls,
-                    proxy=proxy,
-                    trust_env=False,
-                    timeout=TIMEOUT_SECONDS,
-                )
-        raise ConfigError(
-            f"The host's proxy for {url.host} is not an http:// or https:// URL. "
-            "Correct HTTPS_PROXY or ALL_PROXY, or add the host to NO_PROXY."
+        return httpx2.Client(
+            headers=headers, verify=tls, proxy=proxy, trust_env=False, timeout=TIMEOUT_SECONDS
         )
 
     def _shown(self, text: str) -> str:

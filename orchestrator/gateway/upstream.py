@@ -19,7 +19,7 @@ import httpx2
 
 from orchestrator.config.gateway import GatewaySettings, checked_header
 from orchestrator.egress import trust
-from orchestrator.egress.company import CompanyProxy
+from orchestrator.egress.company import proxy_for
 from orchestrator.egress.echo import Mask
 from orchestrator.egress.http import Headers
 from orchestrator.errors import ConfigError
@@ -135,7 +135,7 @@ class Upstream:
         if known := self._transports.get(base_url):
             return known
         url = _checked(base_url)
-        proxy, tls = _company_proxy(url), _NO_TRUST
+        proxy, tls = proxy_for(url), _NO_TRUST
         if proxy and proxy.userinfo:  # its error pages quote the request, in these spellings
             pair = f"{proxy.username}:{proxy.password}".encode()
             login = base64.b64encode(pair).decode().rstrip("=")
@@ -190,19 +190,6 @@ def _checked(base: str) -> httpx2.URL:
     raise ConfigError(
         "gateway.base_url, or else ANTHROPIC_BASE_URL, must look like https://HOST[:PORT][/PATH], "
         "with no user name, password or query."
-    )
-
-
-def _company_proxy(url: httpx2.URL) -> httpx2.URL | None:
-    port = url.port or (443 if url.scheme == "https" else 80)
-    if not (chosen := CompanyProxy.read().url_for(url.scheme, url.raw_host.decode(), port)):
-        return None
-    with suppress(httpx2.InvalidURL):
-        if (proxy := httpx2.URL(chosen)).scheme in ("http", "https") and proxy.host:
-            return proxy
-    raise ConfigError(
-        f"The host's proxy for {url.host} is not an http:// or https:// URL. "
-        "Correct HTTPS_PROXY or ALL_PROXY, or add the host to NO_PROXY."
     )
 
 

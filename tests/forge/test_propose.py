@@ -250,7 +250,9 @@ def test_the_companys_proxy_is_used_and_sees_no_token(server, propose, tmp_path,
         monkeypatch.delenv("no_proxy")
         propose()
         assert not proxy.seen  # loopback is reached directly
-        monkeypatch.setattr("orchestrator.forge.api.CompanyProxy.url_for", lambda *_: proxy.origin)
+        monkeypatch.setattr(
+            "orchestrator.egress.company.CompanyProxy.url_for", lambda *_: proxy.origin
+        )
         forge = GitHubClient(server.api.replace("http:", "https:"), "acme/app", server.token)
         assert "No answer" in failure(lambda: forge._tip("main"))
         [seen] = proxy.seen
@@ -259,7 +261,9 @@ def test_the_companys_proxy_is_used_and_sees_no_token(server, propose, tmp_path,
 
 @only_github
 def test_an_unusable_proxy_is_not_bypassed(server, propose, monkeypatch):
-    monkeypatch.setattr("orchestrator.forge.api.CompanyProxy.url_for", lambda *_: "ftp://[::1]")
+    monkeypatch.setattr(
+        "orchestrator.egress.company.CompanyProxy.url_for", lambda *_: "ftp://[::1]"
+    )
     with pytest.raises(ConfigError, match="HTTPS_PROXY"):
         propose()
     assert not server.seen
