@@ -10,11 +10,8 @@ import click
 from orchestrator.cli.devcontainer import with_devcontainer
 from orchestrator.cli.options import (
     json_flag,
-    with_include,
     with_principal,
-    with_publish,
-    with_sandbox_config,
-    with_variables,
+    with_run_config,
     workspace_option,
 )
 
@@ -27,10 +24,7 @@ if TYPE_CHECKING:
 @click.argument("command", nargs=-1, required=True)
 @workspace_option
 @json_flag
-@with_sandbox_config
-@with_include
-@with_variables
-@with_publish
+@with_run_config
 @with_devcontainer
 @with_principal
 def exec_(

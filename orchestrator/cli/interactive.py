@@ -13,12 +13,11 @@ from orchestrator.cli import advice, output
 from orchestrator.cli.devcontainer import with_devcontainer
 from orchestrator.cli.options import (
     Command,
-    with_include,
+    budget_option,
+    capped,
     with_principal,
-    with_publish,
-    with_sandbox_config,
+    with_run_config,
     with_task,
-    with_variables,
 )
 from orchestrator.errors import OrchestratorError
 
@@ -47,11 +46,8 @@ def _workspace_option(command: Command) -> Command:
 @click.command()
 @click.argument("arguments", nargs=-1, metavar="[-- ARGUMENTS]")
 @_workspace_option
-@click.option("--budget", type=float, metavar="USD", help="The most that it may spend.")
-@with_sandbox_config
-@with_include
-@with_variables
-@with_publish
+@budget_option
+@with_run_config
 @with_task
 @with_devcontainer
 @with_principal
@@ -65,18 +61,13 @@ def claude(
     """Open Claude Code's own interface in a sandbox. Its ARGUMENTS go behind --."""
     from orchestrator.run.plan import RunRequest, workspace_of
 
-    if budget is not None:
-        config = config.changed(budget={"run_usd": str(budget)})
-    converse(RunRequest(config, workspace_of(workspace), principal), arguments)
+    converse(RunRequest(capped(config, budget), workspace_of(workspace), principal), arguments)
 
 
 @click.command()
 @click.argument("resumed", metavar="[RUN]", required=False, is_eager=True)
 @_workspace_option
-@with_sandbox_config
-@with_include
-@with_variables
-@with_publish
+@with_run_config
 @with_devcontainer
 @with_principal
 def shell(

@@ -17,6 +17,9 @@ if TYPE_CHECKING:
 Command = Callable[..., None]
 
 json_flag = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
+budget_option = click.option(
+    "--budget", type=float, metavar="USD", help="The most that it may spend."
+)
 run_argument = click.argument("run", default="last")
 workspace_option = click.option(
     "--workspace",
@@ -80,6 +83,16 @@ def with_sandbox_config(command: Command) -> Command:
     return wrapper
 
 
+def with_run_config(command: Command) -> Command:
+    """`with_sandbox_config`, and the flags of every command that starts a run from a shell."""
+    return with_sandbox_config(with_include(with_variables(_with_publish(command))))
+
+
+def capped(config: SandboxConfig, budget: float | None) -> SandboxConfig:
+    """With the value of `budget_option`."""
+    return config if budget is None else config.changed(budget={"run_usd": str(budget)})
+
+
 def with_variables(command: Command) -> Command:
     """Add `--env`, below `with_sandbox_config`."""
 
@@ -128,7 +141,7 @@ def with_include(command: Command) -> Command:
     return wrapper
 
 
-def with_publish(command: Command) -> Command:
+def _with_publish(command: Command) -> Command:
     """Add `--publish`, below `with_sandbox_config`."""
 
     @click.option(
@@ -172,8 +185,8 @@ def with_task(command: Command) -> Command:
     )
     @functools.wraps(command)
     def wrapper(config: SandboxConfig, mcp_config: str | None, **arguments: Any) -> None:
-        task = {key: arguments.pop(key, None) for key in ("model", "setup", "check", "max_turns")}
-        task["verify"] = arguments.pop("verify")
+        plain = "model", "setup", "check", "verify", "max_turns"
+        task = {key: arguments.pop(key, None) for key in plain}
         if more := arguments.pop("protect"):  # an empty one drops those before it
             globs = list(dict.fromkeys([*config.task.protect, *more]))
             task["protect"] = globs[globs.index("") + 1 :] if "" in globs else globs

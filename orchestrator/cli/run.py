@@ -13,13 +13,12 @@ from orchestrator.cli import advice, output
 from orchestrator.cli.devcontainer import with_devcontainer
 from orchestrator.cli.options import (
     Command,
+    budget_option,
+    capped,
     json_flag,
-    with_include,
     with_principal,
-    with_publish,
-    with_sandbox_config,
+    with_run_config,
     with_task,
-    with_variables,
     workspace_option,
 )
 from orchestrator.cli.prompt import compose, warn_of_unread_stdin
@@ -54,7 +53,7 @@ def _task_options(command: Command) -> Command:
             multiple=True,
             help="Also bring back these ignored files. May be repeated.",
         ),
-        click.option("--budget", type=float, metavar="USD", help="The most that it may spend."),
+        budget_option,
         click.option("--max-turns", type=click.IntRange(min=1), metavar="N", help="Then stop."),
         click.option(
             "--attempts",
@@ -75,10 +74,7 @@ def _task_options(command: Command) -> Command:
 @click.argument("prompt")
 @workspace_option
 @_task_options
-@with_sandbox_config
-@with_include
-@with_variables
-@with_publish
+@with_run_config
 @with_task
 @with_devcontainer
 @with_principal
@@ -93,10 +89,7 @@ def run(config: SandboxConfig, principal: Principal, workspace: str | None, **ta
 @click.argument("resumed", metavar="RUN")
 @click.argument("prompt", required=False)
 @_task_options
-@with_sandbox_config
-@with_include
-@with_variables
-@with_publish
+@with_run_config
 @with_task
 def resume(config: SandboxConfig, resumed: str, **task: Any) -> None:
     """Carry on a run's files, conversation and settings in a new sandbox.
@@ -197,8 +190,7 @@ def _require_verification(config: SandboxConfig, count: int) -> None:
 
 def _with_flags(config: SandboxConfig, globs: tuple[str, ...], usd: float | None) -> SandboxConfig:
     artifacts = [*dict.fromkeys([*config.workspace.artifacts, *globs])]
-    budget = {} if usd is None else {"run_usd": str(usd)}
-    return config.changed(workspace={"artifacts": artifacts}, budget=budget)
+    return capped(config.changed(workspace={"artifacts": artifacts}), usd)
 
 
 def _report(outcome: Outcome, attempts: Attempts | None, totals: str, as_json: bool) -> None:
