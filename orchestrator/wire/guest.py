@@ -37,6 +37,12 @@ for name, source in modules:
     exec(compile(source, name, "exec"), vars(module))
 module.main(lifetime)
 """
+_MODULES = (  # each after those that it imports
+    "orchestrator.wire.frames",
+    "orchestrator.guest.copier",
+    "orchestrator.guest.terminal",
+    "orchestrator.guest.main",
+)
 BOOT_COMMAND = [PYTHON, *programs.FLAGS, _LOADER]
 OWN_TOOLS = {"PATH": "/usr/bin:/bin"}
 """For the host's own commands, whatever a user or a set-up step has done to PATH."""
@@ -79,8 +85,7 @@ class Guest:
     ) -> AsyncIterator[Self]:
         """Start the guest in a container that runs BOOT_COMMAND. It ends after `lifetime`."""
         stage("boot")
-        names = "orchestrator.wire.frames", "orchestrator.guest.terminal", "orchestrator.guest.main"
-        modules = [(name, programs.source(name)) for name in names]
+        modules = [(name, programs.source(name)) for name in _MODULES]
         seconds = min(math.ceil(lifetime), 2**31 - 1)
         async with background() as tasks:
             guest = cls(carrier, limits, tasks)
