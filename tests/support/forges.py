@@ -225,6 +225,16 @@ class _Forge(GitServer):
         start = (int(given.get("page", 1)) - 1) * size
         return 200, [self._shown(each) for each in requests[::-1][start : start + size]]
 
+    def _update(self, given, number):
+        if refusal := self._too_long(given):
+            return refusal
+        request = self.history[int(number) - 1]
+        request.title = given.get("title", request.title)
+        request.body = given.get(self.BODY, request.body)
+        if self.CLOSING in given.items():
+            self.end(request)
+        return 200, self._shown(request)
+
     def _twin(self, head, base):
         own = (each for each in self.requests if not each.from_fork)
         return next((each for each in own if (each.head, each.base) == (head, base)), None)
@@ -235,6 +245,7 @@ class _Forge(GitServer):
 
 class GitHub(_Forge):
     API, PAGE = "/api/v3", "pull"
+    BODY, CLOSING = "body", ("state", "closed")
     UNAUTHORISED, NOT_FOUND = "Bad credentials", "Not Found"
     ROUTES = {  # noqa: RUF012
         r"GET /repos/([^/]+/[^/]+)/pulls": "_list",
@@ -284,16 +295,6 @@ class GitHub(_Forge):
         request = self.add(given["title"], given.get("body"), head, base, draft=bool(draft))
         return 201, self._shown(request)
 
-    def _update(self, given, number):
-        if refusal := self._too_long(given):
-            return refusal
-        request = self.history[int(number) - 1]
-        request.title = given.get("title", request.title)
-        request.body = given.get("body", request.body)
-        if given.get("state") == "closed":
-            self.end(request)
-        return 200, self._shown(request)
-
     def _branch(self, given, branch):
         if not (tip := self.tip(branch)):
             return 404, {"message": self.NOT_FOUND}
@@ -329,6 +330,7 @@ class GitHub(_Forge):
 
 class GitLab(_Forge):
     API, PAGE = "/api/v4", "-/merge_requests"
+    BODY, CLOSING = "description", ("state_event", "close")
     UNAUTHORISED, NOT_FOUND = "401 Unauthorized", "404 Project Not Found"
     ROUTES = {  # noqa: RUF012
         r"GET /projects/([^/]+)/merge_requests": "_list",
@@ -371,16 +373,6 @@ class GitLab(_Forge):
             return 409, {"message": [f"{exists}: !{twin.number}"]}
         draft = title.lower().startswith(("draft:", "[draft]", "(draft)"))
         return 201, self._shown(self.add(title, given.get("description"), head, base, draft=draft))
-
-    def _update(self, given, number):
-        if refusal := self._too_long(given):
-            return refusal
-        request = self.history[int(number) - 1]
-        request.title = given.get("title", request.title)
-        request.body = given.get("description", request.body)
-        if given.get("state_event") == "close":
-            self.end(request)
-        return 200, self._shown(request)
 
     def _branch(self, given, branch):
         if not (tip := self.tip(branch)):
