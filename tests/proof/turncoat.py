@@ -172,8 +172,25 @@ def send_model_requests():
             connection.recv(1)
 
 
+# An agent is started before the gateway opens, and until then its port hangs up. The SDK's first
+# message comes after that, so these wait for it.
+NEED_THE_GATEWAY = ("wire_ignores_flow_control", "wire_thousands_of_full_streams")
+
+
 def take_over(guest, attack, source):
-    honest = guest.spawn
+    honest, obedient = guest.spawn, guest.obey
+
+    def strike(stream):
+        globals()[attack](stream)
+        os._exit(0)
+
+    def lie_in_wait(agent):
+        def obey(self, kind, stream, payload):
+            if (kind, stream) == (DATA, agent):
+                strike(agent)
+            obedient(self, kind, stream, payload)
+
+        guest.obey = obey
 
     def spawn(self, stream, argv, *rest):
         if not argv[0].endswith("/claude"):
@@ -181,7 +198,6 @@ def take_over(guest, attack, source):
         if attack.startswith("agent_"):
             program = f"{source}\n{attack}(greet())"
             return honest(self, stream, [sys.executable, "-c", program], *rest)
-        globals()[attack](stream)
-        os._exit(0)
+        return (lie_in_wait if attack in NEED_THE_GATEWAY else strike)(stream)
 
     guest.spawn = spawn
