@@ -17,9 +17,11 @@ from _struct import pack
 LINK = 0o120000
 CREATE = os.O_WRONLY | os.O_CREAT | os.O_TRUNC
 WHOLE = 2**25  # a larger pack holds one file, or none, and is streamed
+STEP = 2**18
 LOW_BITS = 0xFFFFFFFF
 
 read = sys.stdin.buffer.read
+read_some = sys.stdin.buffer.readinto1  # type: ignore[union-attr]
 space = bytearray()  # reused for each pack: fresh memory costs more than the copy into it
 
 
@@ -28,31 +30,51 @@ def write(path: bytes, data: bytes | memoryview, mode: int = 0o644) -> None:
         file.write(data)
 
 
+def write_all(descriptor: int, data: memoryview) -> None:
+    while data:
+        data = data[os.write(descriptor, data) :]
+
+
 def unpack(size: int, keep: bytes | None, rows: list[tuple[bytes, int, int]]) -> None:
-    """Write out the files of the pack that comes next on stdin."""
+    """Write out the files of the pack that comes next on stdin, each as soon as it is here.
+
+    To read all of it first would leave the host and the engine idle while the files are written.
+    """
     if size > WHOLE:
         stream(size, keep, rows)
         return
     space.extend(bytes(max(0, size - len(space))))
-    data = memoryview(space)[:size]
-    if sys.stdin.buffer.readinto(data) < size:  # type: ignore[union-attr]
-        raise EOFError
-    if keep:
-        write(keep, data, 0o444)
+    data, here = memoryview(space)[:size], 0
+    copy = os.open(keep, CREATE, 0o444) if keep else None
+
+    def wait_for(end: int) -> None:
+        nonlocal here
+        while here < end:
+            count = read_some(data[here : here + STEP])
+            if not count:
+                raise EOFError
+            if copy is not None:
+                write_all(copy, data[here : here + count])
+            here += count
+
     for path, mode, offset in rows:
         blocks, last = [], 0
         while not last:  # stored deflate blocks: a flag, the length twice, the bytes
-            last, start = data[offset], offset + 5
-            offset = start + (data[offset + 1] | data[offset + 2] << 8)
+            start = offset + 5
+            wait_for(start)
+            last, offset = data[offset], start + (data[offset + 1] | data[offset + 2] << 8)
             blocks.append(data[start:offset])
+        wait_for(offset)
         if mode == LINK:
             os.symlink(b"".join(blocks), path)
             continue
         descriptor = os.open(path, CREATE, mode & 0o777)
         for block in blocks:
-            while block:
-                block = block[os.write(descriptor, block) :]
+            write_all(descriptor, block)
         os.close(descriptor)
+    wait_for(size)
+    if copy is not None:
+        os.close(copy)
 
 
 def stream(size: int, keep: bytes | None, rows: list[tuple[bytes, int, int]]) -> None:
