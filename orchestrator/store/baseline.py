@@ -12,7 +12,9 @@ from orchestrator.guard.files.rules import Outer
 from orchestrator.guard.files.tree import LINK, Entry, Tree, folders_above
 from orchestrator.store import shelves
 
-Rows = dict[str, list[tuple[str, int, str, int, int]]]
+Row = tuple[str, int, str, int, int]
+"""A file in a pack: its path, mode, id, size and offset."""
+Rows = dict[str, list[Row]]
 
 
 def by_pack(files: Tree) -> Rows:
@@ -20,6 +22,14 @@ def by_pack(files: Tree) -> Rows:
     for path, (mode, oid, size, pack, offset) in files.items():
         rows[pack].append((path, mode, oid, size, offset))
     return dict(rows)
+
+
+def from_rows(rows: Rows) -> dict[str, Entry]:
+    return {
+        path: Entry(mode, oid, size, pack, offset)
+        for pack, its_rows in rows.items()
+        for path, mode, oid, size, offset in its_rows
+    }
 
 
 @dataclass(frozen=True)
@@ -81,11 +91,7 @@ class Baseline:
         if hashlib.sha256(data).hexdigest() != name:
             raise shelves.damaged(file)
         record = json.loads(data)
-        record["files"] = {
-            path: Entry(mode, oid, size, pack, offset)
-            for pack, rows in record["files"].items()
-            for path, mode, oid, size, offset in rows
-        }
+        record["files"] = from_rows(record["files"])
         record["scopes"] = {
             folder: [Outer(*each) for each in outer] for folder, outer in record["scopes"].items()
         }

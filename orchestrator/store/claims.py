@@ -33,6 +33,8 @@ class Claim(Shelf):
             path = self.folder / f"{self._id}.claim"
             self._file = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
             fcntl.flock(self._file, fcntl.LOCK_EX)
+        self.made = os.fstat(self._file)
+        """Tells the store's file system, and the time by its clock."""
         self.release = weakref.finalize(self, _release, self._file, path)
 
     def keep(self, names: Iterable[str]) -> None:

@@ -20,6 +20,10 @@ _FILES_PER_PACK = 512  # on average
 _Waiting = list[tuple[str, int, str, int, int]]
 
 
+def ends_pack(path: str) -> bool:
+    return zlib.crc32(path.encode(errors="surrogateescape")) % _FILES_PER_PACK == 0
+
+
 class Packer:
     """A full pack is hashed and written on a second thread while the next one fills."""
 
@@ -39,8 +43,12 @@ class Packer:
     def add(self, path: str, mode: int, data: bytes) -> None:
         oid, offset = self._pack.add(b"blob", data)
         self._waiting.append((path, mode, oid.hex(), len(data), offset))
-        boundary = zlib.crc32(path.encode(errors="surrogateescape")) % _FILES_PER_PACK == 0
-        if boundary or len(self._pack) > _FULL:
+        if ends_pack(path) or len(self._pack) > _FULL:
+            self.cut()
+
+    def cut(self) -> None:
+        """What is added next goes into another pack."""
+        if self._waiting:
             if self._writing:
                 self._writing.result()
             self._writing = self._thread.submit(self._write, self._pack, self._waiting)

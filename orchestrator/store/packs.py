@@ -92,6 +92,16 @@ def read(pack: BinaryIO, entry: Entry) -> Iterator[bytes]:
         raise ValueError("the content does not match its hash")
 
 
+def beginning(descriptor: int, entry: Entry, most: int) -> bytes:
+    """The start of an entry's content, unchecked."""
+    size, step = min(entry.size, most), _BLOCK_HEADER.size + _BLOCK
+    if size <= _BLOCK:
+        return os.pread(descriptor, size, entry.offset + _BLOCK_HEADER.size)
+    starts = itertools.count(entry.offset + _BLOCK_HEADER.size, step)
+    lengths = [min(_BLOCK, size - done) for done in range(0, size, _BLOCK)]
+    return b"".join(os.pread(descriptor, length, next(starts)) for length in lengths)
+
+
 def is_whole(pack: BinaryIO, index: bytes, *, thorough: bool) -> bool:
     """Whether an index is intact and its pack ends as it says. `thorough` reads the whole pack."""
     checksum, body = index[-40:-20], pack.seek(0, os.SEEK_END) - 20

@@ -4,6 +4,7 @@ What went into sandboxes is kept in one such folder for all runs, and what came 
 """
 
 import hashlib
+import itertools
 import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -117,6 +118,13 @@ class Content:
 
     def read(self, entry: Entry) -> bytes:
         return b"".join(self.pieces(entry))
+
+    def beginnings(self, files: Tree, most: int) -> Iterator[tuple[str, bytes]]:
+        """Each path, with up to `most` bytes of its content."""
+        for name, group in itertools.groupby(files.items(), lambda item: item[1].pack):
+            with self.locate(name).open("rb", buffering=0) as pack:
+                for path, entry in group:
+                    yield path, packs.beginning(pack.fileno(), entry, most)
 
     def targets(self, links: Tree) -> dict[str, str]:
         return {path: decode(self.read(entry)) for path, entry in links.items()}

@@ -6,7 +6,7 @@ The walk reads only names and ignore files, so a workspace past the limits is re
 import logging
 import os
 import stat
-from collections.abc import Set
+from collections.abc import Iterator, Set
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -26,7 +26,8 @@ from orchestrator.guard.files.tree import (
 from orchestrator.guard.model import choice
 from orchestrator.guard.verdict import Verdict
 from orchestrator.store import shelves
-from orchestrator.store.packer import LARGE, Packer
+from orchestrator.store.packer import LARGE, Packer, ends_pack
+from orchestrator.store.seen import Seen, stamp
 from orchestrator.text import one_line
 from orchestrator.workspace.checkout.repository import Repository, peek, pointer, users_ignores
 from orchestrator.workspace.delivery import recovery
@@ -76,6 +77,9 @@ class Selection:
         self._root, self._settings = root, settings
         self._rules = PathRules(settings, state, logins=paths)
         self._tracked, self._size = _Tracked(), 0
+        self._top, self._allowance = str(top), settings.max_size
+        self._stamps: dict[str, bytes] = {}
+        self._large: set[str] = set()
 
     def walk(self) -> None:
         recovery.require_whole(self.top)
@@ -99,35 +103,23 @@ class Selection:
             chosen[:] = [path for path in chosen if paths.isdisjoint([path, *ancestors(path)])]
         self.ignored += sorted(paths)
 
-    def read(self, shelf: shelves.Shelf) -> dict[str, Entry]:
+    def read(self, shelf: shelves.Shelf, seen: Seen | None = None) -> dict[str, Entry]:
         """Store the chosen files. Any that prove secret or unreadable are withheld."""
-        top, allowance = str(self.top), self._settings.max_size
+        known: dict[str, Entry] = {}
+        fresh: list[dict[str, bytes]] = []
         with Packer(shelf) as packer:
-            for path in self.files:
-                try:
-                    descriptor, status = self._root.descriptor(path)
-                except OSError as error:
-                    self._unreadable(path, error)
+            for batch in self._batches():
+                if seen and (recalled := self._recall(batch, seen)):
+                    known |= recalled
                     continue
-                try:
-                    mode, size = mode_of(status.st_mode), status.st_size
-                    if (allowance := allowance - size) < 0:
-                        raise too_large(f"{self._settings.max_size:,} bytes", "max_size")
-                    wanted = size if size <= LARGE else withholding.ENOUGH
-                    if len(data := os.pread(descriptor, wanted, 0)) < wanted:
-                        raise EOFError
-                    if not self._obey(path, self._rules.admit_content(top, path, data)):
-                        continue
-                    if size <= LARGE:
-                        packer.add(path, mode, data)
-                    else:
-                        with open(descriptor, "rb", closefd=False) as file:
-                            packer.add_large(path, mode, file, size)
-                except EOFError:
-                    shrank = f"{one_line(path)} shrank while it was read. Try again."
-                    raise ConfigError(shrank) from None
-                finally:
-                    os.close(descriptor)
+                stamps = {
+                    path: stamp(status)
+                    for path in batch
+                    if (status := self._store(path, packer)) and seen and seen.is_steady(status)
+                }
+                if len(stamps) == len(batch):
+                    fresh.append(stamps)
+                packer.cut()
             for path in self.links:
                 try:
                     target = self._root.target(path)
@@ -135,7 +127,68 @@ class Selection:
                     self._unreadable(path, error)
                 else:
                     packer.add(path, LINK, target)
-            return dict(sorted(packer.finish().items()))
+            known |= packer.finish()
+        if seen:
+            for stamps in fresh:
+                seen.note(stamps, known)
+        return {path: known[path] for path in sorted(known)}
+
+    def _batches(self) -> Iterator[list[str]]:
+        """Files that share no pack with any others."""
+        batch = []
+        for path in self.files:
+            if path in self._large:
+                yield [path]
+                continue
+            batch.append(path)
+            if ends_pack(path):
+                yield batch
+                batch = []
+        if batch:
+            yield batch
+
+    def _recall(self, batch: list[str], seen: Seen) -> dict[str, Entry] | None:
+        """No verdict is remembered, as the settings or the guard may have changed since."""
+        files = seen.recall((path, self._stamps[path]) for path in batch)
+        if not files or not all(
+            self._rules.admit_content(self._top, path, data).allowed
+            for path, data in seen.content.beginnings(files, withholding.ENOUGH)
+        ):
+            return None
+        self._charge(sum(entry.size for entry in files.values()))
+        return files
+
+    def _store(self, path: str, packer: Packer) -> os.stat_result | None:
+        """The file's status from before it was read, or None if it is withheld."""
+        try:
+            descriptor, status = self._root.descriptor(path)
+        except OSError as error:
+            self._unreadable(path, error)
+            return None
+        try:
+            mode, size = mode_of(status.st_mode), status.st_size
+            self._charge(size)
+            wanted = size if size <= LARGE else withholding.ENOUGH
+            if len(data := os.pread(descriptor, wanted, 0)) < wanted:
+                raise EOFError
+            if not self._obey(path, self._rules.admit_content(self._top, path, data)):
+                return None
+            if size <= LARGE:
+                packer.add(path, mode, data)
+            else:
+                with open(descriptor, "rb", closefd=False) as file:
+                    packer.add_large(path, mode, file, size)
+        except EOFError:
+            raise ConfigError(f"{one_line(path)} shrank while it was read. Try again.") from None
+        finally:
+            os.close(descriptor)
+        return status
+
+    def _charge(self, size: int) -> None:
+        """Files may have grown since the walk."""
+        self._allowance -= size
+        if self._allowance < 0:
+            raise too_large(f"{self._settings.max_size:,} bytes", "max_size")
 
     def _visit(self, folder: str, place: Place) -> None:
         try:
@@ -199,6 +252,9 @@ class Selection:
             return
         if stat.S_ISREG(status.st_mode):
             self.files.append(path)
+            self._stamps[path] = stamp(status)
+            if status.st_size > LARGE:
+                self._large.add(path)
         elif stat.S_ISLNK(status.st_mode):
             self.links.append(path)
         else:

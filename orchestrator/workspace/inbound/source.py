@@ -25,6 +25,7 @@ from orchestrator.guard.remote import Remote
 from orchestrator.store import claims, disk, packs, shelves
 from orchestrator.store.baseline import Baseline
 from orchestrator.store.saves import Save
+from orchestrator.store.seen import Seen
 from orchestrator.text import one_line, some
 from orchestrator.workspace.checkout import mirror
 from orchestrator.workspace.checkout.git import GitFailed, Scratch
@@ -137,8 +138,8 @@ def _state_inside(folder: Path) -> str:
     return str(state.relative_to(folder)) if state.is_relative_to(folder) else ""
 
 
-def _commit(chosen: Selection, shelf: shelves.Shelf, settings: WorkspaceSettings) -> Baseline:
-    files, repository = chosen.read(shelf), chosen.repository
+def _commit(chosen: Selection, shelf: claims.Claim, settings: WorkspaceSettings) -> Baseline:
+    files, repository = chosen.read(shelf, Seen(shelf)), chosen.repository
     head = repository.head() if repository else None
     history, shallow, parent = [], b"", ""
     if settings.history and repository:
