@@ -112,32 +112,36 @@ def remove(path: bytes) -> None:
         os.unlink(path)
 
 
-def sign(tracked: list[tuple[bytes, int, bytes, bool]]) -> bytes:
-    """Write git's index (gitformat-index(5)), and return a signature for each file in it."""
-    statuses = [os.lstat(path) if present else None for path, _, _, present in tracked]
-    index = [pack(">4sII", b"DIRC", 2, len(tracked))]
-    for number, (path, mode, oid, _) in enumerate(tracked):
-        status = statuses[number]
-        numbers = (0, 0, 0, 0, 0, 0, mode, 0, 0, 0)
-        if status:
-            numbers = (
-                *divmod(status.st_ctime_ns, 10**9),
-                *divmod(status.st_mtime_ns, 10**9),
-                *(status.st_dev & LOW_BITS, status.st_ino & LOW_BITS, mode),
-                *(status.st_uid, status.st_gid, status.st_size & LOW_BITS),
-            )
-        index.append(pack(">10I20sH", *numbers, oid, len(path)) + path)
-        index.append(bytes(8 - (62 + len(path)) % 8))
-    data = b"".join(index)
-    write(b".git/index", data + sha1(data))
-    # A file could change again within the clock's current tick and look the same afterwards.
-    now = os.stat(b".git/index").st_ctime_ns
-    return b"".join(
-        pack(">QQq", status.st_ino, status.st_size, status.st_ctime_ns)
-        if status and status.st_ctime_ns < now
-        else bytes(24)
-        for status in statuses
-    )
+class Index:
+    """Git's index (gitformat-index(5)). It is made pack by pack, while the next is on its way."""
+
+    def __init__(self) -> None:
+        self.entries: dict[bytes, bytes] = {}
+        self.facts: list[tuple[int, int, int]] = []
+
+    def add(self, tracked: list[tuple[bytes, int, bytes]], present: bool) -> None:
+        for path, mode, oid in tracked:
+            numbers = (0, 0, 0, 0, 0, 0, mode, 0, 0, 0)
+            if present:
+                status = os.lstat(path)
+                numbers = (
+                    *divmod(status.st_ctime_ns, 10**9),
+                    *divmod(status.st_mtime_ns, 10**9),
+                    *(status.st_dev & LOW_BITS, status.st_ino & LOW_BITS, mode),
+                    *(status.st_uid, status.st_gid, status.st_size & LOW_BITS),
+                )
+                self.facts.append((status.st_ino, status.st_size, status.st_ctime_ns))
+            padding = bytes(8 - (62 + len(path)) % 8)
+            self.entries[path] = pack(">10I20sH", *numbers, oid, len(path)) + path + padding
+
+    def finish(self) -> bytes:
+        """Write it, and return a signature for each file that is present, in the order added."""
+        header = pack(">4sII", b"DIRC", 2, len(self.entries))
+        data = b"".join([header, *map(self.entries.__getitem__, sorted(self.entries))])
+        write(b".git/index", data + sha1(data))
+        # A file could change again within the clock's current tick and look the same afterwards.
+        now = os.stat(b".git/index").st_ctime_ns
+        return b"".join(pack(">QQq", *its) if its[2] < now else bytes(24) for its in self.facts)
 
 
 def sha1(data: bytes) -> bytes:
@@ -163,6 +167,7 @@ def main(root: str) -> None:
     widen_stdin()
     os.makedirs(root, exist_ok=True)
     os.chdir(root)
+    index = Index()
     while True:
         step, *arguments = marshal.loads(read(int.from_bytes(read(8), "big")))
         if step == "folders":
@@ -176,8 +181,10 @@ def main(root: str) -> None:
             write(*arguments)
         elif step == "pack":
             unpack(*arguments)
+        elif step == "track":
+            index.add(*arguments)
         else:
-            sys.stdout.buffer.write((sign(*arguments) if step == "index" else b"") + b".")
+            sys.stdout.buffer.write((index.finish() if step == "index" else b"") + b".")
             sys.stdout.buffer.flush()
             os._exit(0)
 

@@ -6,7 +6,7 @@ import os
 import posixpath
 import re
 import tempfile
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Self
@@ -15,10 +15,10 @@ from orchestrator import backends
 from orchestrator.config import SandboxConfig
 from orchestrator.errors import LimitError
 from orchestrator.guard.files.leftovers import Leftovers, Names, divide
-from orchestrator.guard.files.tree import Entry, Tree, ancestors, decode, encode, folders_above
+from orchestrator.guard.files.tree import Entry, Tree, ancestors, encode, folders_above
 from orchestrator.guard.policy.redaction import Redactor
 from orchestrator.store import disk, shelves
-from orchestrator.store.baseline import Baseline, by_pack
+from orchestrator.store.baseline import Baseline, Row, by_pack
 from orchestrator.store.packer import LARGE, Packer
 from orchestrator.store.saves import Save
 from orchestrator.tasks import in_thread
@@ -200,6 +200,8 @@ def send(
 
     rows = baseline.rows if files is baseline.files else by_pack(files)
     kept = set(baseline.packs) if repository else set()
+    replaced = {path for path, entry in baseline.files.items() if files.get(path) is not entry}
+    signed: list[str] = []
     for name in sorted(kept | rows.keys()):
         pack, inside = content.locate(name), f".git/objects/pack/pack-{name}".encode()
         places = [(encode(row[0]), row[1], row[4]) for row in rows.get(name, [])]
@@ -209,6 +211,12 @@ def send(
                 talk.send(chunk)
         if name in kept:
             talk.say(("file", inside + b".idx", pack.with_suffix(".idx").read_bytes()))
+            original = baseline.rows.get(name, [])
+            present = [row for row in original if row[0] not in replaced]
+            talk.say(("track", _tracked(present), True))
+            if replaced:
+                talk.say(("track", _tracked(row for row in original if row[0] in replaced), False))
+            signed += [row[0] for row in present]
 
     if not repository:
         talk.say(("end",))
@@ -216,14 +224,14 @@ def send(
         return {}
     for name, text in _git_files(baseline, leftovers).items():
         talk.say(("file", f".git/{name}".encode(), encode(text)))
-    tracked = sorted(
-        (encode(path), entry.mode, bytes.fromhex(entry.oid), files.get(path) is entry)
-        for path, entry in baseline.files.items()
-    )
-    talk.say(("index", tracked))
-    signatures = {decode(row[0]): talk.take(SIGNATURE) for row in tracked}
+    talk.say(("index",))
+    signatures = {path: talk.take(SIGNATURE) for path in signed}
     talk.take(1)
     return signatures
+
+
+def _tracked(rows: Iterable[Row]) -> list[tuple[bytes, int, bytes]]:
+    return [(encode(path), mode, bytes.fromhex(oid)) for path, mode, oid, _, _ in rows]
 
 
 def _git_files(baseline: Baseline, leftovers: Collection[str]) -> dict[str, str]:
