@@ -31,6 +31,7 @@ class Patterns:
         for line in reversed(dict.fromkeys(reversed(lines))):  # of equal lines, the last counts
             with suppress(ValueError, re2.error):  # git too passes over a malformed pattern
                 self._add(line.removesuffix("\r"))
+        self._may_name_files = not all(folders_only for _, folders_only in self._rules)
         try:
             self._set.Compile()
         except re2.error:
@@ -52,7 +53,8 @@ class Patterns:
 
     def match(self, path: bytes, is_folder: bool) -> bool | None:
         """True or, for a `!` pattern, False, by the last pattern that matches; None if none."""
-        if self._rules and (found := cast("list[int] | None", self._set.Match(path))):
+        may_match = self._rules if is_folder else self._may_name_files
+        if may_match and (found := cast("list[int] | None", self._set.Match(path))):
             for index in sorted(found, reverse=True):
                 meaning, folders_only = self._rules[index]
                 if is_folder or not folders_only:
