@@ -1,11 +1,13 @@
 """Copying a workspace in and finding one change, beside `tar | docker run -i tar x`.
 
-Both copies include starting the container. Each size is measured in a process of its own, so that
-the peak memory is its own, and "first" means that nothing is in the store yet.
+Both copies include starting the container, and neither takes `.git`. Each row is measured in a
+process of its own, so that the peak memory is its own, and "first" means that nothing is in the
+store yet. Every run follows a run of tar, and a ratio is the median of those pairs' ratios.
 """
 
 import argparse
 import asyncio
+import itertools
 import multiprocessing
 import os
 import random
@@ -21,7 +23,7 @@ from pathlib import Path
 from benchmarks.setting import clean_state
 from orchestrator import Sandbox, SandboxConfig
 from orchestrator.backends.docker import engine
-from orchestrator.store import shelves
+from orchestrator.store import seen, shelves
 
 FILE_SIZE = 10_000
 
@@ -35,13 +37,22 @@ def make_project(top: Path, files: int) -> None:
     (top / ".gitignore").write_text("*.o\nbuild/\n")
 
 
+def make_checkout(top: Path) -> None:
+    """Clean and packed, with an ignored file, for which the index has to be read."""
+    settings = ["user.name=Ada", "user.email=ada@example.com", "gc.auto=0", "core.compression=1"]
+    settings += ["core.bigFileThreshold=1"]  # straight into a pack
+    git = ["git", "-C", top, *(part for setting in settings for part in ("-c", setting))]
+    for command in (["init", "-q"], ["add", "."], ["commit", "-qm", "First"]):
+        subprocess.run([*git, *command], check=True, env={"PATH": os.environ["PATH"]})
+    (top / "main.o").touch()
+
+
 def copy_with_tar(top: Path, image: str, runtime: str) -> float:
     docker = ["docker", "--host", engine.connect().url, "run", "--rm", "-i", "--network=none"]
     docker += ["--runtime", runtime, "--tmpfs", "/copy:mode=1777", "--entrypoint", "tar", image]
+    names = [name for name in os.listdir(top) if name != ".git"]
     started = time.perf_counter()
-    with subprocess.Popen(
-        ["tar", "-C", top, "-c", *os.listdir(top)], stdout=subprocess.PIPE
-    ) as tar:
+    with subprocess.Popen(["tar", "-C", top, "-c", *names], stdout=subprocess.PIPE) as tar:
         subprocess.run([*docker, "-C", "/copy", "-x"], stdin=tar.stdout, check=True)
     return time.perf_counter() - started
 
@@ -59,34 +70,44 @@ async def one_run(top: Path, config: SandboxConfig) -> tuple[float, float]:
     return copied, found
 
 
-async def measure(folder: Path, files: int, runtime: str, rounds: int) -> str:
+def beside(pairs: list[tuple[float, float]]) -> str:
+    ratio = statistics.median(ours / tar for tar, ours in pairs)
+    return f"{statistics.median(ours for _, ours in pairs):.2f} s ({ratio:.2f}x)"
+
+
+async def measure(folder: Path, files: int, kind: str, runtime: str, rounds: int) -> str:
     top, config = folder / "project", SandboxConfig(runtime=runtime)
     make_project(top, files)
+    if kind == "checkout":
+        make_checkout(top)
     async with Sandbox(config) as box:  # imports, the database and the image are not measured
         image = box.isolation.image
-    tar, first = [], []
+    await asyncio.sleep(seen.SETTLED / 1e9)  # files as new as these are read every time
+
+    async def pair() -> tuple[float, float, float]:
+        os.sync()
+        return copy_with_tar(top, image, runtime), *await one_run(top, config)
+
+    first = []
     for _ in range(rounds):
         shutil.rmtree(shelves.shared(), ignore_errors=True)
-        os.sync()
-        tar.append(copy_with_tar(top, image, runtime))
-        first.append((await one_run(top, config))[0])
-    again = [await one_run(top, config) for _ in range(9 if rounds > 1 else 1)]
+        first.append(await pair())
+    again = [await pair() for _ in range(2 * rounds - 1)]
     stored = sum(file.stat().st_size for file in shelves.shared().iterdir())
-    reference = statistics.median(tar)
-    times = [statistics.median(each) for each in (first, *zip(*again, strict=True))]
     cells = [
-        f"{files:,} files, {files * FILE_SIZE / 1e6:.0f} MB",
-        f"{reference:.2f} s",
-        *(f"{each:.2f} s ({each / reference:.2f}x)" for each in times),
+        f"{files:,} files, {files * FILE_SIZE / 1e6:.0f} MB, {kind}",
+        f"{statistics.median(tar for tar, _, _ in first + again):.2f} s",
+        *(beside([(tar, copied) for tar, copied, _ in runs]) for runs in (first, again)),
+        beside([(tar, found) for tar, _, found in again]),
         f"{resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1000:.0f} MB",
         f"{stored / 1e6:.0f} MB for {len(again) + 1} runs",
     ]
     return f"| {' | '.join(cells)} |"
 
 
-def row(files: int, runtime: str, rounds: int) -> str:
+def row(files: int, kind: str, runtime: str, rounds: int) -> str:
     with clean_state(), tempfile.TemporaryDirectory() as folder:
-        return asyncio.run(measure(Path(folder), files, runtime, rounds))
+        return asyncio.run(measure(Path(folder), files, kind, runtime, rounds))
 
 
 def main() -> None:
@@ -96,9 +117,10 @@ def main() -> None:
     arguments = parser.parse_args()
     print("| Workspace | tar | In, first | In, again | One change | Host memory | Stored |")
     print("|---" * 7 + "|")
-    for files, rounds in [(200, 1)] if arguments.quick else [(2_000, 3), (20_000, 3)]:
+    sizes, rounds = ([200], 1) if arguments.quick else ([2_000, 20_000], 5)
+    for files, kind in itertools.product(sizes, ["folder", "checkout"]):
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-            print(process.submit(row, files, arguments.runtime, rounds).result(), flush=True)
+            print(process.submit(row, files, kind, arguments.runtime, rounds).result(), flush=True)
 
 
 if __name__ == "__main__":
