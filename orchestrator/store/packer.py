@@ -25,14 +25,14 @@ def ends_pack(path: str) -> bool:
 
 
 class Packer:
-    """A full pack is hashed and written on a second thread while the next one fills."""
+    """Full packs are hashed and written on a second thread while the next ones fill."""
 
     def __init__(self, shelf: shelves.Shelf) -> None:
         self._shelf, self._thread = shelf, ThreadPoolExecutor(1)
         self._entries: dict[str, Entry] = {}
         self._pack = packs.Pack()
         self._waiting: _Waiting = []
-        self._writing: Future[None] | None = None
+        self._writing: dict[Future[None], int] = {}
 
     def __enter__(self) -> Self:
         return self
@@ -49,9 +49,9 @@ class Packer:
     def cut(self) -> None:
         """What is added next goes into another pack."""
         if self._waiting:
-            if self._writing:
-                self._writing.result()
-            self._writing = self._thread.submit(self._write, self._pack, self._waiting)
+            size = len(self._pack)
+            self._wait_until(_FULL - size)
+            self._writing[self._thread.submit(self._write, self._pack, self._waiting)] = size
             self._pack, self._waiting = packs.Pack(), []
 
     def add_large(self, path: str, mode: int, source: BinaryIO, size: int) -> None:
@@ -62,11 +62,16 @@ class Packer:
         self._entries[path] = Entry(mode, oid.hex(), size, name, offset)
 
     def finish(self) -> dict[str, Entry]:
-        if self._writing:
-            self._writing.result()
+        self._wait_until(0)
         if self._waiting:
             self._write(self._pack, self._waiting)
         return self._entries
+
+    def _wait_until(self, most: int) -> None:
+        """No more than this many bytes are still to be written."""
+        while self._writing and sum(self._writing.values()) > most:
+            del self._writing[oldest := next(iter(self._writing))]
+            oldest.result()
 
     def _write(self, pack: packs.Pack, waiting: _Waiting) -> None:
         name = self._shelf.put_pack(*pack.finish())
