@@ -37,7 +37,7 @@ log = logging.getLogger(__name__)
 SIGNATURE = 24
 """The length of the guest's token for "this file as it is now". It means nothing to the host."""
 
-_CHUNK = 2**20
+_CHUNK = 2**22
 _GIT_FOLDERS = [".git/objects/pack", ".git/refs/heads", ".git/info", ".git/hooks"]
 _GIT_FILES = {
     "HEAD": "ref: refs/heads/main\n",
