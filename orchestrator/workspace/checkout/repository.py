@@ -33,7 +33,7 @@ _HOOKS_PATH, _INCLUDE_PATH, _ATTRIBUTES_FILE = (
 )
 # Lets git list a sparse index as it is, without the objects to fill it in.
 _INDEX_CONFIG = (
-    "sparseCheckout = true\nsparseCheckoutCone = true\n[index]\nsparse = true\n"
+    "sparseCheckout = true\nsparseCheckoutCone = true\n"
     "[sparse]\nexpectFilesOutsideOfPatterns = true\n"
 )
 _SHA256_CONFIG = "[core]\nrepositoryformatversion = 1\n[extensions]\nobjectformat = sha256\n"
@@ -147,6 +147,9 @@ class Repository:
         shared = [name for name in names if bytes.fromhex(_hex(name)) in index][:1]
         files = (("index", index), *((name, peek(self.own, name, _MAX_FILE)) for name in shared))
         config = _INDEX_CONFIG + (_SHA256_CONFIG if self._uses_sha256() else "")
+        # Every sparse index has this mark. Git would convert any other, and write all its trees.
+        if b"sdir" in index:
+            config += "[index]\nsparse = true\n"
         try:
             small = sum(len(data) for _, data in files) < _SMALL_INDEX
             return (_list_index if small else _list_index.__wrapped__)(files, config, *options)
