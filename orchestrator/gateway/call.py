@@ -31,11 +31,14 @@ from orchestrator.guard.model import routes
 from orchestrator.guard.model.caps import MICRO
 from orchestrator.guard.model.ids import plain
 from orchestrator.guard.model.known import Json
+from orchestrator.guard.model.memory import Memory
 from orchestrator.guard.model.meter import Meter
 from orchestrator.guard.model.prefixes import Prefixes
 from orchestrator.guard.model.prices import Prices
 from orchestrator.guard.model.quote import Quote
-from orchestrator.guard.model.screen import DOCUMENTS, Screened, encoded, limited, screen
+from orchestrator.guard.model.screen import Screened, limited, screen
+from orchestrator.guard.model.walk import DOCUMENTS
+from orchestrator.guard.strict_json import encoded
 from orchestrator.guard.verdict import Denied
 from orchestrator.records.caps import CapReached
 from orchestrator.records.run import Run
@@ -66,6 +69,7 @@ class RunParts:
         self.settings, self.trail = config.gateway, run.trail
         self.intake = Intake(config.gateway.request_size, memory)
         self.prices, self.prefixes = Prices(config.budget.prices), Prefixes()
+        self.screened = Memory()
         self.purse = Purse(config.budget, run)
         self.upstream = Upstream(config, run.trail.conceal, [workspace])
         self.trouble = Trouble(self.upstream, run.id)
@@ -169,6 +173,7 @@ class ModelCall:
                 context=repr(betas).encode(),
                 ids=self._ids,
                 documents=documents,
+                memory=run.screened,
             ),
         )
         self._model = request.model

@@ -15,6 +15,9 @@ MAX_DEPTH = 100
 
 # A string cut off by the end of the text matches too: else each later quote would scan again.
 _STRING_OR_MARK = re.compile(rb'"(?:[^"\\]++|\\.)*+"?|([\[{,])', re.DOTALL)
+_NO_MARKS = bytes(set(range(256)) - set(b"[{,"))
+
+_write = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
 
 
 def parse_object(data: bytes | bytearray) -> dict[str, Any]:
@@ -36,6 +39,16 @@ def parse_object(data: bytes | bytearray) -> dict[str, Any]:
     if openings > MAX_DEPTH:
         _check_depth(value)
     return value
+
+
+def encoded(value: object) -> bytes:
+    """With no blanks and no needless escapes, as JavaScript writes it."""
+    return _write(value).encode(errors="backslashreplace")  # as JSON writes a lone surrogate
+
+
+def most_values(data: bytes | bytearray) -> int:
+    """An upper bound, as it counts the brackets and commas inside strings too."""
+    return len(data.translate(None, _NO_MARKS))
 
 
 def weight(data: bytes | bytearray) -> int:

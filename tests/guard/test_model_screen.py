@@ -7,8 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from orchestrator.config.gateway import GatewaySettings
-from orchestrator.guard.model import known
-from orchestrator.guard.model import screen as screening
+from orchestrator.guard.model import known, walk
 from orchestrator.guard.model.screen import screen
 from orchestrator.guard.verdict import Denied
 from tests.gateway.rig import request
@@ -54,7 +53,7 @@ def test_nesting_does_not_multiply_the_work(monkeypatch):
         tool = {"name": "t", "source": {"type": "content", "content": [block]}}
         block = {"type": "tool_addition", "tool": {"type": "tool_definition", "definition": tool}}
     checks = []
-    monkeypatch.setattr(screening, "fnmatchcase", lambda *pair: checks.append(pair) or True)
+    monkeypatch.setattr(walk, "fnmatchcase", lambda *pair: checks.append(pair) or True)
     screen(encoded(request([block])), GatewaySettings())
     assert len(checks) == 3  # the request's own model, twice, and the innermost one
 

@@ -11,8 +11,8 @@ from urllib.parse import quote, unquote
 
 from orchestrator.guard.model.known import Json
 from orchestrator.guard.model.routes import ModelRoute, not_served
-from orchestrator.guard.model.screen import Screened, encoded
-from orchestrator.guard.strict_json import parse_object
+from orchestrator.guard.model.screen import Screened
+from orchestrator.guard.strict_json import encoded, parse_object
 from orchestrator.guard.verdict import Denied
 
 _ID = r"(?P<model>[A-Za-z0-9_.:@%-]{1,768})"

@@ -5,13 +5,15 @@ only a prompt with the same digest, which takes in every value that the model re
 """
 
 import hashlib
-import marshal
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from orchestrator.guard.model.known import Json
 from orchestrator.guard.model.prices import Usage
+from orchestrator.guard.model.tally import Tally, spelt, unmarked
+from orchestrator.guard.model.tokens import in_text
+from orchestrator.guard.strict_json import encoded
 
 REMEMBERED = 512  # prompts: each conversation needs only its latest
 CACHE_SECONDS = 300  # the least that the provider keeps what it has cached
@@ -22,7 +24,6 @@ _PASSING = frozenset(
     """cache_control diagnostics fallback_credit_token max_tokens metadata safeguards
     stream""".split()  # noqa: SIM905
 )
-_LONGEST_MARKER = 100
 
 
 @dataclass(frozen=True)
@@ -31,23 +32,20 @@ class Prompt:
     cached: bool  # whether all of it is to be cached, so that a retry would find it there
 
 
-def outline(body: Json, context: bytes, counts: Mapping[bytes, int]) -> tuple[Prompt, int, int]:
-    """A screened body's prompt, and the messages and tokens of its longest start in `counts`."""
+def outline(
+    body: Json, tallies: Mapping[str, Tally], context: bytes, counts: Mapping[bytes, int]
+) -> tuple[Prompt, int | None]:
+    """A screened body's prompt and, if `counts` has a start of it, the most that it comes to."""
     head = {name: value for name, value in body.items() if name not in _PASSING}
-    head |= {name: _unmarked(body.get(name)) for name in ("system", "tools")}
-    running = hashlib.sha256(_spelt([context, head | {"messages": None}]))
-    covered = tokens = 0
-    for number, message in enumerate(body["messages"], 1):
-        running.update(_spelt(message | {"content": _unmarked(message.get("content"))}))
-        if found := counts.get(running.digest()):
-            covered, tokens = number, found
-    return Prompt(running.digest(), _cached_to_the_end(body)), covered, tokens
-
-
-def uncounted(body: Json, messages: int) -> Json:
-    """All that the count of its first messages does not cover."""
-    rest = {name: body[name] for name in _PASSING if name in body}
-    return rest | {"messages": body["messages"][messages:]}
+    head |= {"system": unmarked(body.get("system")), "tools": tallies["tools"].marks[-1].digest}
+    start = hashlib.sha256(spelt([context, head | {"messages": None}])).digest()
+    marks = tallies["messages"].marks
+    prompt = Prompt(start + marks[-1].digest, _cached_to_the_end(body))
+    for mark in reversed(marks):
+        if counted := counts.get(start + mark.digest):
+            passing = in_text(encoded({name: body[name] for name in body if name in _PASSING}))
+            return prompt, counted + marks[-1].tokens - mark.tokens + passing
+    return prompt, None
 
 
 class Prefixes:
@@ -79,25 +77,6 @@ def _keep(memory: dict[Any, Any], key: object, value: object) -> None:
     memory[key] = value
     if len(memory) > REMEMBERED:
         del memory[next(iter(memory))]
-
-
-def _spelt(value: Any) -> bytes:
-    """One spelling for each value, far faster than JSON. Later versions depend on identity."""
-    return marshal.dumps(value, 2)
-
-
-def _unmarked(content: Any) -> list[Json]:
-    """Blocks or tools less their cache markers, which move. Text gains a block to carry one."""
-    if isinstance(content, str):
-        return [{"type": "text", "text": content}]
-    blocks = []
-    for block in content or ():
-        if "cache_control" in block and len(repr(block["cache_control"])) <= _LONGEST_MARKER:
-            block = {key: value for key, value in block.items() if key != "cache_control"}
-        if block.get("type") == "tool_result":
-            block = block | {"content": _unmarked(block.get("content"))}
-        blocks.append(block)
-    return blocks
 
 
 def _cached_to_the_end(body: Json) -> bool:
