@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 
 import anyio
 import httpx2
-from anyio.lowlevel import checkpoint_if_cancelled
+from anyio.lowlevel import checkpoint, checkpoint_if_cancelled
 
 from orchestrator.config.root import SandboxConfig
 from orchestrator.egress.http import ClientGone, Exchange
@@ -255,6 +255,7 @@ class ModelCall:
         async with background(*beside):
             try:
                 await relay.run(self._post(self._route, quote.request), self._provider)
+                await checkpoint()  # the reply's end leaves first, so the agent need not wait
             finally:
                 if clearance:
                     self._charge(clearance, meter, relay)

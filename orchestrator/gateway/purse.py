@@ -4,8 +4,10 @@ They take turns on a thread, so they never block the loop, and no cancellation l
 """
 
 import logging
+import math
 import random
 import time
+from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
 from datetime import UTC, datetime
@@ -31,6 +33,7 @@ RENEW_SECONDS = 10.0
 # A request runs for no longer than this after its last renewal, so that is what a crash is charged.
 _COVERED_SECONDS = 20.0
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.02, 1.0
+_GATHER_SECONDS = 0.5
 
 
 class Clearance(NamedTuple):
@@ -46,13 +49,18 @@ class Purse:
         self._budget, self._run, self._ledger = budget, run, Ledger(run.database)
         self._turn = anyio.CapacityLimiter(1)
         self._said_waiting = False
+        self._uncharged: Counter[tuple[SpendAccount, ...]] = Counter()
+        self._charged_at, self._closing = -math.inf, anyio.Event()
         self.spent = 0
 
     @asynccontextmanager
     async def open(self) -> AsyncIterator[None]:
         """The block ends when all that was settled in it is in the ledger."""
         async with task_group() as self._writes:
-            yield
+            try:
+                yield
+            finally:
+                self._closing.set()
 
     async def reserve(
         self,
@@ -120,8 +128,23 @@ class Purse:
                     *map(dollars, (cost, reservation.amount)),
                 )
         elif cost:
-            charge = partial(self._ledger.charge, clearance.accounts, cost)
-            self._writes.start_soon(self._write, charge)
+            if not self._uncharged:
+                self._writes.start_soon(self._charge)
+            self._uncharged[tuple(clearance.accounts)] += cost
+
+    async def _charge(self) -> None:
+        """What no cap applied to. Requests that end close together share a transaction."""
+        try:
+            with anyio.CancelScope(deadline=self._charged_at + _GATHER_SECONDS):
+                await self._closing.wait()
+        finally:
+            due, self._uncharged, self._charged_at = (
+                self._uncharged,
+                Counter(),
+                anyio.current_time(),
+            )
+            for accounts, cost in due.items():
+                await self._write(partial(self._ledger.charge, accounts, cost))
 
     async def _write(self, write: Callable[[], None]) -> None:
         try:

@@ -194,4 +194,4 @@ def test_a_memory_holds_only_so_much():
     for number in range(100):
         tools = [{"name": f"{number} {each} " + "x" * 200 * number} for each in range(20)]
         screen(encoded(request(tools=tools)), PLAIN, memory=memory)
-    assert 0 < sum(tally.found.input.weight() for tally, _ in memory._kept) < remembering.ROOM
+    assert 0 < sum(each.tally.found.input.weight() for each in memory._kept) < remembering.ROOM

@@ -3,64 +3,79 @@
 A tally covers new bytes only if all of these hold:
 - They have its SHA-256, which takes in the list's name and the rules that it was made under.
 - They stand at the very start of that list, and the list is a field of the body itself.
-- Another item follows them, so that what is left is JSON if and only if the whole is.
+- Another item follows them, or the list ends. So what is left is JSON if and only if the whole is.
 """
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from itertools import accumulate
+from typing import NamedTuple
 
 from orchestrator.guard.model.tally import Tally
 from orchestrator.guard.strict_json import MAX_VALUES, most_values, parse_object
 
-LISTS = ("messages", "tools")
+# What may follow the part of each list that is cut out. The last message is always read.
+LISTS = {"messages": (b",{",), "tools": (b",{", b"],", b"]}")}
 ROOM = 2**20  # bytes for one run: enough for some twenty conversations at once
 
 _LEAST_WEIGHT = 8192
+
+
+class _Kept(NamedTuple):
+    size: int
+    digest: bytes
+    weight: int
+    tally: Tally
 
 
 class Memory:
     """It keeps digests and no text. Threads may share it, as nothing in it is changed in place."""
 
     def __init__(self) -> None:
-        self._kept: tuple[tuple[Tally, int], ...] = ()  # with their weights, the newest first
+        self._kept: tuple[_Kept, ...] = ()  # the newest first
 
-    def recall(self, data: bytes, rules: str) -> tuple[bytes, dict[str, Tally]]:
-        """What is left to read, and for each list the tally of what was cut from its start."""
-        rest, empty = data, {name: Tally.empty(name, rules) for name in LISTS}
-        tallies = dict(empty)
+    def recall(self, data: bytes, rules: str) -> tuple[bytes, dict[str, Tally], int]:
+        """What is left to read, each list's tally so far, and the most tokens in what is cut."""
+        empty = {name: Tally.empty(name, rules) for name in LISTS}
+        rest, tallies, commas = data, dict(empty), 0
         for name in LISTS:
             opening = b'"%s":[' % name.encode()
             start = rest.find(opening) + len(opening)  # a guess, until `_opens_field`
-            tally = self._longest(memoryview(rest)[start:], empty[name])
+            tally = self._longest(rest, start, empty[name])
             if tally and _opens_field(rest[:start], name):
-                rest, tallies[name] = rest[:start] + rest[start + tally.size :], tally.copy()
-        if rest is not data and (
-            most_values(rest) + sum(tally.values for tally in tallies.values()) > MAX_VALUES
-        ):
-            return data, empty
-        return rest, tallies
+                commas += (comma := rest.startswith(b",", end := start + tally.size))
+                rest, tallies[name] = rest[:start] + rest[end + comma :], tally.copy()
+        values = commas + sum(tally.values for tally in tallies.values())
+        if rest is data or values + most_values(rest) > MAX_VALUES:
+            return data, empty, 0
+        return rest, tallies, commas + sum(tally.text for tally in tallies.values())
 
     def keep(self, tallies: Iterable[Tally]) -> None:
-        stops = [stop for tally in tallies for stop in tally.stops]
-        weighed = [(stop, _LEAST_WEIGHT + stop.found.input.weight()) for stop in stops]
-        self._renew([each for each in weighed if each[1] < ROOM // 8])
+        new = [
+            _Kept(
+                stop.size, stop.spelling.digest(), _LEAST_WEIGHT + stop.found.input.weight(), stop
+            )
+            for tally in tallies
+            for stop in tally.stops
+        ]
+        self._renew([each for each in new if each.weight < ROOM // 8], instead_of=new)
 
-    def _longest(self, items: memoryview, empty: Tally) -> Tally | None:
+    def _longest(self, data: bytes, start: int, empty: Tally) -> Tally | None:
         """One pass over the bytes, however many tallies there are."""
-        spelling, done, found = empty.spelling.copy(), 0, []
-        for tally, weight in sorted(self._kept, key=lambda each: each[0].size):
-            if tally.name == empty.name and bytes(items[tally.size : tally.size + 1]) == b"{":
-                spelling.update(items[done : tally.size])
-                done = tally.size
-                if spelling.digest() == tally.spelling.digest():
-                    found.append((tally, weight))
-        self._renew(found[-1:], instead_of=[tally for tally, _ in found])
-        return found[-1][0] if found else None
+        spelling, done, found = empty.spelling.copy(), start, []
+        for each in sorted(self._kept, key=lambda each: each.size):
+            end = start + each.size
+            if each.tally.name == empty.name and data.startswith(LISTS[empty.name], end):
+                spelling.update(memoryview(data)[done:end])
+                done = end
+                if spelling.digest() == each.digest:
+                    found.append(each)
+        self._renew(found[-1:], instead_of=found)
+        return found[-1].tally if found else None
 
-    def _renew(self, new: list[tuple[Tally, int]], instead_of: Iterable[Tally] = ()) -> None:
-        gone = {tally.spelling.digest() for tally in (*instead_of, *(tally for tally, _ in new))}
-        kept = new + [each for each in self._kept if each[0].spelling.digest() not in gone]
-        totals = accumulate(weight for _, weight in kept)
+    def _renew(self, new: list[_Kept], instead_of: Collection[_Kept]) -> None:
+        gone = {each.digest for each in instead_of}
+        kept = new + [each for each in self._kept if each.digest not in gone]
+        totals = accumulate(each.weight for each in kept)
         self._kept = tuple(each for each, total in zip(kept, totals, strict=True) if total <= ROOM)
 
 

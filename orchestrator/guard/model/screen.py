@@ -124,9 +124,8 @@ def limited(
 
 def _read(data: bytes, rules: Rules, memory: Memory) -> tuple[BodyWalk, int]:
     """Its walk, and the most tokens in its text."""
-    rest, tallies = memory.recall(data, repr(rules))
+    rest, tallies, recalled = memory.recall(data, repr(rules))
     if len(rest) < len(data):
-        recalled = sum(tally.text for tally in tallies.values())
         with suppress(Denied):
             if not (walk := BodyWalk(rest, rules, tallies)).left_out:
                 return walk, recalled + in_text(rest)

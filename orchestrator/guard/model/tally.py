@@ -3,7 +3,7 @@
 import hashlib
 import marshal
 from collections.abc import Iterable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
 
 from orchestrator.guard.model.known import Json
@@ -47,7 +47,7 @@ class Mark(NamedTuple):
 
 @dataclass
 class Tally:
-    """Its bytes are the items in our own spelling, each with a comma after it.
+    """Its bytes are the items in our own spelling, with commas between them.
 
     So it speaks of bytes that mean just those items, whatever bytes the sender had used for them.
     """
@@ -67,7 +67,7 @@ class Tally:
 
     def add(self, item: Json, *, to_come: int) -> None:
         """The walk has passed the item, and has added to `found`."""
-        data = encoded(item) + b","
+        data = b"," * bool(self.size) + encoded(item)
         self.spelling.update(data)
         self.size += len(data)
         self.values += most_values(data)
@@ -81,10 +81,9 @@ class Tally:
         if to_come < STOPS:
             self.stops.append(self.copy())
 
-    def copy(self) -> Self:
-        return replace(
-            self, spelling=self.spelling.copy(), found=Findings.of([self.found]), stops=[]
-        )
+    def copy(self) -> "Tally":
+        counts, found = (self.size, self.values, self.text), Findings.of([self.found])
+        return Tally(self.name, self.spelling.copy(), *counts, found, self.marks)
 
 
 def spelt(value: Any) -> bytes:

@@ -27,6 +27,8 @@ def in_text(data: bytes) -> int:
 
     The figures of a text's parts add up to that of the whole.
     """
+    if data.isascii() and b"\\u" not in data:
+        return len(data)
     rare = data.translate(None, _ASCII)
     if len(rare) > CONTEXT_WINDOW:  # already more than any request can be charged for
         return len(data)
@@ -43,17 +45,17 @@ class InputBound:
 
     def __init__(self) -> None:
         self.media = 0
-        self._definitions: Counter[str] = Counter()  # the tokens of each tool
-        self._references: Counter[str] = Counter()
+        self._definitions: dict[str, int] = {}  # the tokens of each tool
+        self._references: dict[str, int] = {}
 
     def include(self, other: Self) -> None:
         self.media += other.media
-        self._definitions.update(other._definitions)
-        self._references.update(other._references)
+        _add(self._definitions, other._definitions)
+        _add(self._references, other._references)
 
     def add_tool(self, tool: Json) -> None:
         if isinstance(name := tool.get("name"), str):
-            self._definitions[name] += _in_definition(tool)
+            _add(self._definitions, {name: _in_definition(tool)})
 
     def add_block(self, block: Json) -> None:
         match block:
@@ -67,15 +69,20 @@ class InputBound:
                 self.media += SEARCH
             case {"type": "tool_reference"}:  # each has the provider spell the tool out again
                 names = (block.get("tool_name"), block.get("name"))
-                self._references.update(name for name in names if isinstance(name, str))
+                _add(self._references, Counter(name for name in names if isinstance(name, str)))
 
     def added(self) -> int:
         """What the provider writes itself. Old references count too: a tool can be defined anew."""
-        return PREAMBLE + sum(self._definitions[name] * n for name, n in self._references.items())
+        uses = self._references.items()
+        return PREAMBLE + sum(self._definitions.get(name, 0) * times for name, times in uses)
 
     def weight(self) -> int:
         """About the most bytes of memory that it takes."""
         return sum(128 + 4 * len(name) for name in (*self._definitions, *self._references))
+
+
+def _add(totals: dict[str, int], more: dict[str, int]) -> None:
+    totals |= more | {name: totals[name] + more[name] for name in more.keys() & totals.keys()}
 
 
 def _in_definition(tool: Json) -> int:

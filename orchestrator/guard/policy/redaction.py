@@ -68,6 +68,8 @@ class Redactor:
     def excerpt(self, text: str, length: int) -> str:
         """The first `length` characters, redacted. A secret that the cut would split goes whole."""
         window = text[: length + max(_LONGEST_MATCH, *map(len, self._spellings), 0)]
+        if not (self._patterns or any(map(window.__contains__, self._spellings))):
+            return text[:length]
         spans = sorted(islice(self._spans(window), MAX_MATCHES + 1))
         if len(spans) > MAX_MATCHES:
             return MARK
