@@ -5,6 +5,8 @@ import sys
 
 NAMES = (
     "start",
+    "growth",
+    "neighbours",
     "checkpoints",
     "density",
     "policy",

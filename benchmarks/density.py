@@ -1,4 +1,4 @@
-"""What each sandbox costs, idle and at work, at 10 and at 100: `python -m benchmarks.density`."""
+"""What each sandbox costs, idle and at work, from 10 to 300: `python -m benchmarks.density`."""
 
 import argparse
 import asyncio
@@ -11,19 +11,13 @@ from pathlib import Path
 
 from claude_agent_sdk import ClaudeAgentOptions
 
-from benchmarks.setting import clean_state
+from benchmarks.setting import clean_state, model_apart
 from orchestrator import SandboxConfig, SandboxPool, Status
 from orchestrator.backends import ownership
 from orchestrator.backends.docker import engine
 
 OPTIONS = ClaudeAgentOptions(allowed_tools=["Bash"])
-# In a process of its own, so that its threads and CPU time are not counted as the host's.
-MODEL = """
-from orchestrator.testing import ScriptedModel, ToolUse
-with ScriptedModel([ToolUse("Bash", {"command": "echo done > out"}), "Done"]) as model:
-    print(model.url, flush=True)
-    input()
-"""
+SCRIPT = '[ToolUse("Bash", {"command": "echo done > out"}), "Done"]'
 MIB = 2**20
 
 
@@ -87,19 +81,15 @@ def main():
     parser.add_argument("--row", nargs=2, metavar=("RUNTIME", "COUNT"), help="measure one row")
     arguments = parser.parse_args()
     if arguments.row:
-        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-        with clean_state(), subprocess.Popen([sys.executable, "-c", MODEL], **pipes) as model:
-            url = model.stdout.readline().strip()
-            os.environ.update(ANTHROPIC_BASE_URL=url, ANTHROPIC_API_KEY="made-up-key")
+        with clean_state(), model_apart(SCRIPT):
             asyncio.run(measure(arguments.row[0], int(arguments.row[1])))
-            model.stdin.write("\n")
         return
     print(
         "| Sandboxes | Finished | Container, idle | Host, idle | Host, at work | Host CPU "
         "| Descriptors, idle |\n|---|--:|--:|--:|--:|--:|--:|",
         flush=True,
     )
-    rows = [("runc", 2)] if arguments.quick else [("runc", 10), ("runc", 100), ("runsc", 10)]
+    rows = [("runc", 2)] if arguments.quick else [("runc", 10), ("runc", 300), ("runsc", 10)]
     for runtime, count in rows:  # each in a new process, whose memory no earlier row has grown
         command = [sys.executable, "-m", "benchmarks.density", "--row", runtime, str(count)]
         subprocess.run(command, check=True)

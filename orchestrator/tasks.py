@@ -8,18 +8,22 @@ import fcntl
 import itertools
 import logging
 import math
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager, suppress
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable, Generator
+from contextlib import asynccontextmanager, closing, suppress
 from functools import partial
-from typing import IO, ParamSpec, TypeVar
+from typing import IO, ParamSpec, TypeVar, cast
 
 import anyio
 from anyio.abc import TaskGroup
+from anyio.lowlevel import checkpoint
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 P = ParamSpec("P")
+
+_SLICE_SECONDS = 0.001
 
 
 @asynccontextmanager
@@ -69,6 +73,22 @@ def shielded(seconds: float = math.inf) -> anyio.CancelScope:
 async def in_thread(work: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
     """Once `work` has begun, a cancellation waits for it."""
     return await anyio.to_thread.run_sync(partial(work, *args, **kwargs))
+
+
+async def paced(steps: Generator[None, None, T]) -> T:
+    """Do long work on the loop a little at a time, and short work with no pause.
+
+    A thread would be worse: after each system call, the loop would wait 5 ms for Python's lock.
+    """
+    with closing(steps):
+        while True:
+            until = time.monotonic() + _SLICE_SECONDS
+            try:
+                while time.monotonic() < until:
+                    next(steps)
+            except StopIteration as end:
+                return cast(T, end.value)
+            await checkpoint()
 
 
 async def lock(file: IO[bytes], on_wait: Callable[[], object] = lambda: None) -> None:

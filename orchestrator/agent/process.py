@@ -1,6 +1,5 @@
 """The agent process as a source and sink of JSON messages, each of a bounded size."""
 
-import json
 import logging
 import weakref
 from collections.abc import AsyncGenerator, Awaitable, Callable
@@ -10,8 +9,9 @@ import anyio
 
 from orchestrator.agent.outbox import Watched
 from orchestrator.errors import LimitError, OrchestratorError
+from orchestrator.guard import long_json
 from orchestrator.guard.gate.protocol import Json, table
-from orchestrator.guard.strict_json import parse_object, size, weight
+from orchestrator.tasks import paced
 from orchestrator.wire.memory import Allocation
 from orchestrator.wire.process import Process
 
@@ -57,7 +57,8 @@ class AgentProcess:
         """A failure to write is left for the reader to explain."""
         async with self._writing:
             with suppress(*_STREAM_ENDED):
-                await self._process.stdio.send(json.dumps(message).encode() + b"\n")
+                for piece in await paced(long_json.line(message)):
+                    await self._process.stdio.send(piece)
 
     async def end_input(self) -> None:
         async with self._writing:
@@ -110,18 +111,18 @@ class AgentProcess:
 
     async def _parse(self, line: bytearray, lines_room: Allocation) -> tuple[Json, int]:
         """The message counts against the sandbox, in place of its line, while anyone keeps it."""
-        message, room, heft = Watched(), Allocation(self._process.memory), weight(line)
+        message, room = Watched(), Allocation(self._process.memory)
         weakref.finalize(message, room.shrink, 0)
-        await room.resize(heft)
+        await room.resize(heft := await paced(long_json.weight(line)))
         try:
-            message.update(parse_object(line))
+            message.update(await paced(long_json.parse_object(line)))
         except ValueError as error:
             reason = f"The agent sent a message that cannot be read: {error}."
             raise OrchestratorError(reason) from None
         line.clear()
         lines_room.shrink(0)
         if heft > _WORTH_MEASURING:
-            room.shrink(heft := size(message))
+            room.shrink(heft := await paced(long_json.size(message)))
         self._reword_api_error(message)
         return message, heft
 

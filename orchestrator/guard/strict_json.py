@@ -3,13 +3,11 @@
 import json
 import math
 import re
-import sys
 from typing import Any
 
 # A parsed value takes up to some 200 bytes however short its text, so the size of the text
 # alone does not bound memory. A full context window holds a few tens of thousands of values.
 MAX_VALUES = 500_000
-_VALUE_BYTES = 200
 # Well inside Python's recursion limit, so that whatever walks the result cannot overflow.
 MAX_DEPTH = 100
 
@@ -26,19 +24,19 @@ def parse_object(data: bytes | bytearray) -> dict[str, Any]:
     if openings + data.count(b",") > MAX_VALUES:
         _count_values(data)
     try:
-        value = json.loads(
-            data.decode(),
-            object_pairs_hook=_unique_keys,
-            parse_constant=_finite,
-            parse_float=_finite,
-        )
+        value = _read(data.decode())
     except RecursionError:
-        raise ValueError(f"it is nested more than {MAX_DEPTH} deep") from None
+        raise too_deep() from None
     if not isinstance(value, dict):
         raise ValueError("it is not a JSON object")
     if openings > MAX_DEPTH:
         _check_depth(value)
     return value
+
+
+def parse_scalar(data: bytes) -> Any:
+    """A string, a number or one of JSON's three words."""
+    return _read(data.decode())
 
 
 def encoded(value: object) -> bytes:
@@ -51,23 +49,12 @@ def most_values(data: bytes | bytearray) -> int:
     return len(data.translate(None, _NO_MARKS))
 
 
-def weight(data: bytes | bytearray) -> int:
-    """About the most bytes of memory that `data` takes once parsed."""
-    # One character outside the basic plane makes Python keep its whole string at four bytes each.
-    width = 1 if data.isascii() and b"\\u" not in data else 4
-    values = 1 + data.count(b"[") + data.count(b"{") + data.count(b",")
-    return width * len(data) + _VALUE_BYTES * min(values, MAX_VALUES)
+def too_deep() -> ValueError:
+    return ValueError(f"it is nested more than {MAX_DEPTH} deep")
 
 
-def size(value: object) -> int:
-    """The bytes of memory that a parsed value does take, which is often a quarter of its weight."""
-    total, level = 0, [value]
-    while level:
-        total += sum(map(sys.getsizeof, level))
-        tables = [each for each in level if isinstance(each, dict)]
-        level = [child for each in level if isinstance(each, (dict, list)) for child in each]
-        level += [child for each in tables for child in each.values()]
-    return total
+def too_many() -> ValueError:
+    return ValueError(f"it holds more than {MAX_VALUES:,} values")
 
 
 def _count_values(data: bytes | bytearray) -> None:
@@ -77,7 +64,7 @@ def _count_values(data: bytes | bytearray) -> None:
         values += found.lastindex is not None
         strings += found.lastindex is None
         if values > MAX_VALUES or strings > 2 * MAX_VALUES + 2:
-            raise ValueError(f"it holds more than {MAX_VALUES:,} values")
+            raise too_many()
 
 
 def _check_depth(value: dict[str, Any]) -> None:
@@ -91,7 +78,7 @@ def _check_depth(value: dict[str, Any]) -> None:
         ]
         if not level:
             return
-    raise ValueError(f"it is nested more than {MAX_DEPTH} deep")
+    raise too_deep()
 
 
 def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -106,3 +93,8 @@ def _finite(text: str) -> float:
     if not math.isfinite(number):
         raise ValueError("it holds a number that is not finite")
     return number
+
+
+_read = json.JSONDecoder(
+    object_pairs_hook=_unique_keys, parse_constant=_finite, parse_float=_finite
+).decode

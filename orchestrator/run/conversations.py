@@ -60,7 +60,7 @@ class Conversations:
         self._prompt = self._prompt or str(content)
 
     async def note(self, file: str, entries: list[Json]) -> None:
-        self._transcript.append(file, entries)
+        await self._transcript.append(file, entries)
         session_id = file.removesuffix(".jsonl").partition("/")[0]
         # The binary writes bookkeeping first, and there is nothing to resume until it has spoken.
         spoke = any("message" in entry for entry in entries)

@@ -19,7 +19,8 @@ def stored(workspace, prompt="Hello", session=None, principal=None, **claims):
     run = store.begin(principal or Principal.local(), workspace=str(workspace or ""))
     message = {"role": "user", "content": prompt}
     entry = {"type": "user", "uuid": str(uuid.uuid4()), "message": message, **claims}
-    transcripts.Transcript(run.folder, 2**20).append(f"{session}.jsonl", [entry])
+    lines = [{"version": transcripts.VERSION}, {"file": f"{session}.jsonl", "entries": [entry]}]
+    (run.folder / transcripts.FILE).write_text("".join(f"{json.dumps(each)}\n" for each in lines))
     run.update(session_id=session)
     run.trail.close()
     return session

@@ -16,11 +16,15 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO
 
+import anyio
+
 from orchestrator.errors import ConfigError, LimitError, SandboxError
+from orchestrator.guard import long_json
 from orchestrator.guard.gate.crossing import PROJECT
 from orchestrator.guard.gate.protocol import Json, table
 from orchestrator.layout import HOME
 from orchestrator.store.disk import storing, sync
+from orchestrator.tasks import in_thread, paced
 
 VERSION = 1
 FILE = "transcript.jsonl"
@@ -148,18 +152,26 @@ class Transcript:
         self._path = run_folder / FILE
         self._max_bytes = max_bytes
         self._size = self._secured = 0
+        self._turn = anyio.Lock(fast_acquire=True)
 
-    def append(self, file: str, entries: list[Json]) -> None:
-        lines: list[Json] = [] if self._size else [{"version": VERSION}]
-        lines.append({"file": file, "entries": entries})
-        data = b"".join(map(_line, lines))
-        if self._size + len(data) > self._max_bytes:
-            raise LimitError(
-                f"The transcript has reached {self._max_bytes:,} bytes. Raise limits.transcript."
-            )
+    async def append(self, file: str, entries: list[Json]) -> None:
+        async with self._turn:
+            pieces = [] if self._size else [_line({"version": VERSION})]
+            pieces += await paced(long_json.line({"file": file, "entries": entries}))
+            if self._size + (size := sum(map(len, pieces))) > self._max_bytes:
+                raise LimitError(
+                    f"The transcript has reached {self._max_bytes:,} bytes. "
+                    "Raise limits.transcript."
+                )
+            if size > long_json.PIECE:
+                await in_thread(self._write, pieces)
+            else:
+                self._write(pieces)
+
+    def _write(self, pieces: list[bytes]) -> None:
         with storing(_CANNOT_SAVE), _locked(self._path, "ab") as handle:
-            handle.write(data)
-        self._size += len(data)
+            handle.writelines(pieces)
+        self._size += sum(map(len, pieces))
 
     def secure(self) -> None:
         """Wait for the disk. It may be called from a thread while `append` goes on."""
