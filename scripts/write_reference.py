@@ -43,7 +43,7 @@ def with_line_counts(text):
 
 
 def pages():
-    page = DOCS / "configuration.md"
+    page = DOCS / "reference/settings.md"
     written = page.read_text().partition(MARK)[0]
     return {
         page: written + MARK + "\n".join(tables()) + "\n",

@@ -1,4 +1,4 @@
-"""Writes the profiles and the table in docs/seccomp.md from groups.toml, their only source.
+"""Writes the profiles and the table in docs/reference/seccomp.md from groups.toml, their only source.
 
 The profiles are plain OCI seccomp JSON, which Docker and a Kubernetes node both read.
 """
@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 HERE = Path(__file__).parent
-PAGE = HERE.parent / "docs" / "seccomp.md"
+PAGE = HERE.parent / "docs/reference/seccomp.md"
 PROFILES = ("default", "debug")
 # One ABI each. A 32-bit or x32 call has other numbers and other bugs, and kills its thread.
 ARCHITECTURES = {"amd64": "SCMP_ARCH_X86_64", "arm64": "SCMP_ARCH_AARCH64"}

@@ -20,7 +20,7 @@ from tests.support.forges import GitHub
 from tests.support.terminals import User
 
 ROOT = Path(__file__).parents[2]
-PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/**/*.md"))]
 # These change the machine or need a registry, so their arguments are checked but they are not run.
 SET_UP = re.compile(r"orchestrator (engine|image) ")
 
@@ -34,9 +34,13 @@ def commands(page):
     return re.findall(r"(?m)^(?:\$ )?(orchestrator .*)", text)
 
 
+def name_of(page):
+    return str(page.relative_to(ROOT))
+
+
 def each(find):
     found = [(page, find(page)) for page in PAGES]
-    return [pytest.param(page, id=page.name) for page, things in found if things]
+    return [pytest.param(page, id=name_of(page)) for page, things in found if things]
 
 
 @pytest.fixture
@@ -45,7 +49,7 @@ def project(script, tmp_path, monkeypatch):
     script(bash("sed -i 's/1000/100/' prices.py; echo more >> notes.txt"), "Done", "Done again")
     folder = tmp_path / "project"
     shutil.copytree(ROOT / "examples/demo/repo", folder / "repo")
-    (folder / "tasks.jsonl").write_text("".join(blocks(ROOT / "docs/scaling.md", "jsonl")))
+    (folder / "tasks.jsonl").write_text("".join(blocks(ROOT / "docs/reference/scaling.md", "jsonl")))
     monkeypatch.chdir(folder)
     monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
     return folder
@@ -115,10 +119,31 @@ def test_commands(page, project, state_folder, forge):
         run("sh", "-c", line)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def anchors(page):
+    """As GitHub makes them from headings."""
+    headings = re.findall(r"(?m)^#+ (.*)", re.sub(r"(?ms)^```.*?^```", "", page.read_text()))
+    return [re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings]
+
+
+def leads_somewhere(page, link):
+    path, _, anchor = link.partition("#")
+    target = page.parent / (path or page.name)
+    return target.exists() and (not anchor or anchor in anchors(target))
+
+
+@pytest.mark.parametrize("page", PAGES, ids=name_of)
 def test_links(page):
-    targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text())
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    links = re.findall(r"\]\((?!https?:)([^)]+)", page.read_text())
+    assert [link for link in links if not leads_somewhere(page, link)] == []
+
+
+def test_every_page_is_linked_from_another():
+    linked = {
+        (page.parent / link).resolve()
+        for page in PAGES
+        for link in re.findall(r"\]\(([^)#]+\.md)", page.read_text())
+    }
+    assert {*PAGES} - linked <= {ROOT / "README.md"}
 
 
 def test_the_reading_order_has_every_guard():

@@ -141,7 +141,7 @@ async def test_the_binarys_turns_and_retries_are_bounded_by_the_last_count(scrip
 
 
 def test_the_manuals_first_example_works_with_the_default_model(script, cli, tmp_path):
-    page = (Path(__file__).parents[2] / "docs/gateway.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/reference/gateway.md").read_text()
     (tmp_path / "config.toml").write_text(re.search(r"(?s)```toml\n(.*?)```", page)[1])
     script("Done")
     done = cli("run", "--config", tmp_path / "config.toml", "--json", "Go")

@@ -56,7 +56,7 @@ ENDINGS = {
 
 
 def bound_mib(budget, sandboxes):
-    """As docs/faults.md states it."""
+    """As docs/reference/faults.md states it."""
     return (budget + 12 * MESSAGE) // 2**20 + 32 * sandboxes
 
 
