@@ -6,6 +6,7 @@ from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import ExitStack, suppress
 
 import anyio
+from anyio.lowlevel import checkpoint
 
 from orchestrator.agent.outbox import Watched
 from orchestrator.errors import LimitError, OrchestratorError
@@ -57,7 +58,9 @@ class AgentProcess:
         """A failure to write is left for the reader to explain."""
         async with self._writing:
             with suppress(*_STREAM_ENDED):
-                for piece in await paced(long_json.line(message)):
+                for number, piece in enumerate(long_json.line(message)):
+                    if number:
+                        await checkpoint()
                     await self._process.stdio.send(piece)
 
     async def end_input(self) -> None:

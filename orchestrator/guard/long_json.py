@@ -20,6 +20,7 @@ PIECE = 2**18  # bytes, which take about a millisecond
 
 # A parsed value takes up to this much however short its text.
 _VALUE_BYTES = 200
+_STEP_BYTES = 512  # as many small values as that holds take a millisecond too
 
 _BLANKS = re.compile(rb"[ \t\r\n]{1,65536}")
 _WORD = re.compile(rb"[-+.\w]{1,65536}")
@@ -70,57 +71,60 @@ def size(value: object) -> Steps[int]:
     return total
 
 
-def line(value: object) -> Steps[list[bytes]]:
-    """What `json.dumps` gives and a newline, in pieces. Its keys must be strings."""
-    pieces, last = [], bytearray()
-    for text in _written(value):
-        if len(last) > PIECE:
-            pieces.append(bytes(last))
-            last.clear()
-        last += text.encode()
-        yield
-    return [*pieces, bytes(last + b"\n")]
+def line(value: object) -> Iterator[bytes]:
+    """What `json.dumps` gives and a newline, a piece in each step. Its keys must be strings."""
+    if is_short(value):
+        yield json.dumps(value).encode() + b"\n"
+        return
+    unfinished, texts, room = [_parts(value)], [], PIECE
+    while unfinished:
+        if (part := next(unfinished[-1], None)) is None:
+            unfinished.pop()
+        elif not isinstance(part, str):
+            unfinished.append(part)
+        else:
+            texts.append(part)
+            if (room := room - len(part) - _VALUE_BYTES) < 0:
+                yield "".join(texts).encode()
+                texts, room = [], PIECE
+    yield "".join(texts).encode() + b"\n"
 
 
-def _written(value: object) -> Iterator[str]:
-    if _is_short(value):
-        yield json.dumps(value)
-    elif isinstance(value, str):
+def _parts(value: object) -> Iterator[Any]:
+    """Its text, with the parts of each value in it in that value's place."""
+    if isinstance(value, str) and len(value) > PIECE:
         yield '"'
         for start in range(0, len(value), PIECE):
             yield json.dumps(value[start : start + PIECE])[1:-1]
         yield '"'
-    elif isinstance(value, dict):
+    elif isinstance(value, dict) and value:
         for number, (key, item) in enumerate(value.items()):
-            yield ", " if number else "{"
-            yield from _written(key)
-            yield ": "
-            yield from _written(item)
+            yield from (", " if number else "{", _parts(key), ": ", _parts(item))
         yield "}"
-    elif isinstance(value, list):
+    elif isinstance(value, list) and value:
         for number, item in enumerate(value):
-            yield ", " if number else "["
-            yield from _written(item)
+            yield from (", " if number else "[", _parts(item))
         yield "]"
+    else:
+        yield json.dumps(value)
 
 
-def _is_short(value: object) -> bool:
+def is_short(value: object) -> bool:
     room, waiting = PIECE, [value]
-    while waiting:
-        if isinstance(each := waiting.pop(), str):
-            room -= len(each)
-        elif isinstance(each, dict | list) and (room := room - _VALUE_BYTES * len(each)) >= 0:
+    while waiting and room >= 0:
+        if not isinstance(each := waiting.pop(), dict | list):
+            room -= sys.getsizeof(each) * (8 if isinstance(each, int) else 1)  # digits are slow
+        elif (room := room - _VALUE_BYTES * len(each)) >= 0:
             waiting += [*each, *each.values()] if isinstance(each, dict) else each
-        if room < 0:
-            return False
-    return True
+    return room >= 0
 
 
 class _Reader:
     """It reads brackets, commas and colons itself, and leaves all else to `strict_json`."""
 
     def __init__(self, data: bytes | bytearray) -> None:
-        self._data, self._at, self._values = data, 0, 0
+        self._data, self._at, self._values, self._step_ends = data, 0, 0, 0
+        self._keys: dict[str, str] = {}  # each is kept once, as Python's parser does
 
     def value(self, depth: int) -> Steps[Any]:
         if (mark := (yield from self.peek())) == b'"':
@@ -140,7 +144,7 @@ class _Reader:
                 raise ValueError("it gives one key twice")
             else:
                 yield from self._expect(b":")
-                table[key] = yield from self.value(depth + 1)
+                table[self._keys.setdefault(key, key)] = yield from self.value(depth + 1)
             if more := (yield from self.peek()) == b",":
                 self._count()
         yield from self._expect(end)
@@ -148,9 +152,8 @@ class _Reader:
 
     def peek(self) -> Steps[bytes]:
         """The next byte that is not blank, if there is one."""
-        yield
-        while self._take(_BLANKS):
-            yield
+        while self._take(_BLANKS) or self._at > self._step_ends:
+            yield from self._step()
         return bytes(self._data[self._at : self._at + 1])
 
     def _string(self) -> Steps[str]:
@@ -158,7 +161,7 @@ class _Reader:
         pieces = []
         while piece := self._take(_TEXT):
             pieces.append(strict_json.parse_scalar(b'"%s"' % piece))
-            yield
+            yield from self._step()
         yield from self._expect(b'"')
         return "".join(pieces)
 
@@ -166,6 +169,11 @@ class _Reader:
         if (yield from self.peek()) != mark:
             raise ValueError(f"byte {self._at:,} should be {mark.decode()}")
         self._at += 1
+
+    def _step(self) -> Steps[None]:
+        if self._at > self._step_ends:
+            self._step_ends = self._at + _STEP_BYTES
+            yield
 
     def _count(self) -> None:
         """Step over an opening bracket or a comma."""

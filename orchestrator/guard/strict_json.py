@@ -10,6 +10,7 @@ from typing import Any
 MAX_VALUES = 500_000
 # Well inside Python's recursion limit, so that whatever walks the result cannot overflow.
 MAX_DEPTH = 100
+_LONGEST_NUMBER = 4300  # Python's own limit for whole ones
 
 # A string cut off by the end of the text matches too: else each later quote would scan again.
 _STRING_OR_MARK = re.compile(rb'"(?:[^"\\]++|\\.)*+"?|([\[{,])', re.DOTALL)
@@ -89,6 +90,8 @@ def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def _finite(text: str) -> float:
+    if len(text) > _LONGEST_NUMBER:
+        raise ValueError("it holds a number that is too long")
     number = float(text)
     if not math.isfinite(number):
         raise ValueError("it holds a number that is not finite")

@@ -49,7 +49,9 @@ def project(script, tmp_path, monkeypatch):
     script(bash("sed -i 's/1000/100/' prices.py; echo more >> notes.txt"), "Done", "Done again")
     folder = tmp_path / "project"
     shutil.copytree(ROOT / "examples/demo/repo", folder / "repo")
-    (folder / "tasks.jsonl").write_text("".join(blocks(ROOT / "docs/reference/scaling.md", "jsonl")))
+    (folder / "tasks.jsonl").write_text(
+        "".join(blocks(ROOT / "docs/reference/scaling.md", "jsonl"))
+    )
     monkeypatch.chdir(folder)
     monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
     return folder

@@ -195,3 +195,14 @@ def test_a_memory_holds_only_so_much():
         tools = [{"name": f"{number} {each} " + "x" * 200 * number} for each in range(20)]
         screen(encoded(request(tools=tools)), PLAIN, memory=memory)
     assert 0 < sum(each.tally.found.input.weight() for each in memory._kept) < remembering.ROOM
+
+
+@pytest.mark.parametrize("message", [{}, said({"type": "text", "text": "\U00020000" * 5000})])
+def test_tallying_gives_up_on_more_than_a_context_window_holds(message):
+    memory, most = Memory(), 20_000 if not message else 199
+    for count in (most - 2, most + 9, most + 12):
+        data = encoded(request(messages=[message] * count + [said(BLOCKS[5])]))
+        screened = screen(data, PLAIN, memory=memory)
+        assert screened == screen(data, PLAIN)
+        assert screened.documents
+        assert (screened.prompt is None) == (count > most)

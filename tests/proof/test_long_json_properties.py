@@ -63,7 +63,11 @@ def test_damaged_json(value, place, damage, dropped):
 NEAR_MISSES = '[1,] [,1] [1""] {"a":1,} {"a"} {1:1} {"a":1,"\\u0061":1} [} {] 01 1. - NaN 1e999 1}{'
 
 
-@pytest.mark.parametrize("text", [*NEAR_MISSES.split(), "", "tru", "[1 1]"])
+@pytest.mark.parametrize(
+    "text",
+    [*NEAR_MISSES.split(), "", "0." + "1" * 70_000, "0." + "1" * 5000, "tru", "[1 1]"],
+    ids=len,
+)
 def test_near_misses(text):
     assert not agree(b'{"top":%s}' % text.encode())
 
@@ -89,7 +93,7 @@ def test_the_number_of_values(value, excess):
 @given(values, st.sampled_from([1, 3, 500, 2**18]))
 def test_a_line_is_written_as_json_writes_it(value, piece):
     with patch.object(long_json, "PIECE", piece):
-        assert b"".join(finish(long_json.line(value))) == json.dumps(value).encode() + b"\n"
+        assert b"".join(long_json.line(value)) == json.dumps(value).encode() + b"\n"
 
 
 @given(objects, st.sampled_from(["", "😀" + "x" * 3000]), st.booleans(), st.integers(1, 9))
@@ -101,7 +105,7 @@ def test_weight_does_not_depend_on_the_pieces(value, text, ascii_only, piece):
 
 
 @pytest.mark.parametrize(
-    "value", ["x" * 2**22, "\n" * 2**20, [0] * 2**17, {"k" * 2**22: 1}], ids=type
+    "value", ["x" * 2**22, "\n" * 2**20, [0] * 2**17, [10**4000] * 500, {"k" * 2**22: 1}], ids=type
 )
 def test_python_never_gets_more_than_a_piece_at_once(value):
     lengths, data = [], json.dumps({"a": value}).encode()
@@ -112,7 +116,7 @@ def test_python_never_gets_more_than_a_piece_at_once(value):
     with patch.object(strict_json, "_read", measured(strict_json._read, len)):
         assert finish(long_json.parse_object(data)) == {"a": value}
     with patch.object(json, "dumps", measured(json.dumps, lambda given: len(repr(given)) // 2)):
-        finish(long_json.line(value))
+        assert max(map(len, long_json.line(value))) < 4 * long_json.PIECE
     assert max(lengths) < 2 * long_json.PIECE
 
 

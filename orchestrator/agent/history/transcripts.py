@@ -13,6 +13,7 @@ from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from itertools import chain
 from pathlib import Path
 from typing import IO
 
@@ -24,7 +25,7 @@ from orchestrator.guard.gate.crossing import PROJECT
 from orchestrator.guard.gate.protocol import Json, table
 from orchestrator.layout import HOME
 from orchestrator.store.disk import storing, sync
-from orchestrator.tasks import in_thread, paced
+from orchestrator.tasks import in_thread, shielded
 
 VERSION = 1
 FILE = "transcript.jsonl"
@@ -155,23 +156,28 @@ class Transcript:
         self._turn = anyio.Lock(fast_acquire=True)
 
     async def append(self, file: str, entries: list[Json]) -> None:
-        async with self._turn:
-            pieces = [] if self._size else [_line({"version": VERSION})]
-            pieces += await paced(long_json.line({"file": file, "entries": entries}))
-            if self._size + (size := sum(map(len, pieces))) > self._max_bytes:
-                raise LimitError(
-                    f"The transcript has reached {self._max_bytes:,} bytes. "
-                    "Raise limits.transcript."
-                )
-            if size > long_json.PIECE:
-                await in_thread(self._write, pieces)
-            else:
-                self._write(pieces)
+        """What has reached the host is kept, even if the run ends meanwhile."""
+        batch = {"file": file, "entries": entries}
+        with shielded():
+            async with self._turn:
+                if long_json.is_short(batch):
+                    self._write(batch)
+                else:  # not in steps on the loop, where an `add` would wait for the lock for ever
+                    await in_thread(self._write, batch)
 
-    def _write(self, pieces: list[bytes]) -> None:
+    def _write(self, batch: Json) -> None:
+        version = [] if self._size else [_line({"version": VERSION})]
         with storing(_CANNOT_SAVE), _locked(self._path, "ab") as handle:
-            handle.writelines(pieces)
-        self._size += sum(map(len, pieces))
+            size, start = self._size, handle.seek(0, os.SEEK_END)
+            for piece in chain(version, long_json.line(batch)):
+                if (size := size + len(piece)) > self._max_bytes:
+                    handle.truncate(start)
+                    raise LimitError(
+                        f"The transcript has reached {self._max_bytes:,} bytes. "
+                        "Raise limits.transcript."
+                    )
+                handle.write(piece)
+        self._size = size
 
     def secure(self) -> None:
         """Wait for the disk. It may be called from a thread while `append` goes on."""

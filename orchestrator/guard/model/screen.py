@@ -74,7 +74,8 @@ def screen(
         raise misshapen("stream must be true or false.")
     added, prompt = found.input.added(), None
     most = min(CONTEXT_WINDOW, text + found.input.media + added)
-    if generates and body.get("messages") and not found.features and not walk.clears_results:
+    plain = not (found.features or walk.clears_results)
+    if generates and body.get("messages") and plain and all(t.whole for t in walk.tallies.values()):
         prompt, counted = outline(body, walk.tallies, context, counts or {})
         if counted is not None:
             most = min(most, counted + added)

@@ -7,12 +7,14 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
 
 from orchestrator.guard.model.known import Json
-from orchestrator.guard.model.tokens import InputBound, in_text
+from orchestrator.guard.model.tokens import InputBound, in_text, not_ascii
 from orchestrator.guard.strict_json import encoded, most_values
 
 STOPS = 4  # from one request to the next, only the last few items lose or gain a cache marker
 MARKS = 16  # a turn adds two or three messages to the prompt that was counted last
 
+# Items, and bytes that are not ASCII, are slow to tally. No context window holds this much of them.
+_MOST_EFFORT, _ITEM_EFFORT = 4_000_000, 200
 _LONGEST_MARKER = 100
 
 
@@ -57,6 +59,7 @@ class Tally:
     size: int = 0
     values: int = 0  # the most JSON values in them
     text: int = 0  # the most tokens in them
+    effort: int = 0
     found: Findings = field(default_factory=Findings)
     marks: tuple[Mark, ...] = (Mark(b"", 0),)  # after each of the last items
     stops: list["Tally"] = field(default_factory=list)  # copies, for a later request to go on from
@@ -65,9 +68,17 @@ class Tally:
     def empty(cls, name: str, rules: str) -> Self:
         return cls(name, hashlib.sha256(spelt([name, rules])))
 
+    @property
+    def whole(self) -> bool:
+        """If not, it has given up, and only `found` takes in the later items."""
+        return self.effort < _MOST_EFFORT
+
     def add(self, item: Json, *, to_come: int) -> None:
         """The walk has passed the item, and has added to `found`."""
+        if not self.whole:
+            return
         data = b"," * bool(self.size) + encoded(item)
+        self.effort += _ITEM_EFFORT + len(not_ascii(data))
         self.spelling.update(data)
         self.size += len(data)
         self.values += most_values(data)
@@ -82,7 +93,7 @@ class Tally:
             self.stops.append(self.copy())
 
     def copy(self) -> "Tally":
-        counts, found = (self.size, self.values, self.text), Findings.of([self.found])
+        counts, found = (self.size, self.values, self.text, self.effort), Findings.of([self.found])
         return Tally(self.name, self.spelling.copy(), *counts, found, self.marks)
 
 

@@ -29,7 +29,7 @@ def in_text(data: bytes) -> int:
     """
     if data.isascii() and b"\\u" not in data:
         return len(data)
-    rare = data.translate(None, _ASCII)
+    rare = not_ascii(data)
     if len(rare) > CONTEXT_WINDOW:  # already more than any request can be charged for
         return len(data)
     growth = sum(
@@ -38,6 +38,10 @@ def in_text(data: bytes) -> int:
     )
     escapes = sum(1 for _ in _ESCAPE.finditer(data))
     return len(data) + growth + escapes * _LONGEST_NORMAL_FORM
+
+
+def not_ascii(data: bytes) -> bytes:
+    return b"" if data.isascii() else data.translate(None, _ASCII)
 
 
 class InputBound:

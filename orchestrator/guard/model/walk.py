@@ -247,4 +247,4 @@ def _kind(holder: Json) -> str:
 
 def _is_base64(source: Json) -> bool:
     """Near enough to tell it from a URL, without the cost of decoding it."""
-    return isinstance(data := source.get("data"), str) and ":" not in data
+    return isinstance(data := source.get("data"), str) and data.isascii() and ":" not in data
