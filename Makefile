@@ -46,7 +46,7 @@ seccomp: .venv/installed
 	$(BIN)/python seccomp/build.py
 
 docs: .venv/installed
-	$(BIN)/python scripts/write_reference.py
+	$(BIN)/python -m scripts.write_reference
 
 install: .venv/installed
 

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from orchestrator.agent.options.variables import SandboxWarning as SandboxWarning
+    from orchestrator.backends.base import Isolation as Isolation
     from orchestrator.config import SandboxConfig as SandboxConfig
     from orchestrator.errors import ConfigError as ConfigError
     from orchestrator.errors import LimitError as LimitError
@@ -14,6 +15,7 @@ if TYPE_CHECKING:
     from orchestrator.errors import Status as Status
     from orchestrator.fleet.batch import run_batch as run_batch
     from orchestrator.fleet.pool import SandboxPool as SandboxPool
+    from orchestrator.fleet.results import TaskResult as TaskResult
     from orchestrator.principal import Principal as Principal
     from orchestrator.run.entry import ClaudeSDKClient as ClaudeSDKClient
     from orchestrator.run.entry import query as query
@@ -29,6 +31,7 @@ _MODULES = {
     "ClaudeSDKClient": "run.entry",
     "ConfigError": "errors",
     "ExecResult": "run.sandbox",
+    "Isolation": "backends.base",
     "LimitError": "errors",
     "OrchestratorError": "errors",
     "Principal": "principal",
@@ -39,6 +42,7 @@ _MODULES = {
     "SandboxPool": "fleet.pool",
     "SandboxWarning": "agent.options.variables",
     "Status": "errors",
+    "TaskResult": "fleet.results",
     "Verification": "run.verification",
     "query": "run.entry",
     "run_batch": "fleet.batch",

@@ -6,6 +6,7 @@ from typing import get_args
 
 from orchestrator.config import SandboxConfig, reference
 from orchestrator.config.base import Section, settings_of
+from scripts import api_reference, command_reference
 
 DOCS = Path(__file__).parents[1] / "docs"
 MARK = "<!-- `make docs` writes everything below this line. -->\n"
@@ -42,11 +43,16 @@ def with_line_counts(text):
     return re.sub(r"(?<=`guard/`, which is )[\d,]+", lines(*guard), text)
 
 
+def below_the_mark(name, lines):
+    written = (DOCS / name).read_text().partition(MARK)[0]
+    return {DOCS / name: written + MARK + "\n" + "\n".join(lines).strip() + "\n"}
+
+
 def pages():
-    page = DOCS / "reference/settings.md"
-    written = page.read_text().partition(MARK)[0]
     return {
-        page: written + MARK + "\n".join(tables()) + "\n",
+        **below_the_mark("reference/settings.md", tables()),
+        **below_the_mark("reference/commands.md", command_reference.lines()),
+        **below_the_mark("api.md", api_reference.lines()),
         DOCS / "config.schema.json": reference.schema(),
         DOCS / "security.md": with_line_counts((DOCS / "security.md").read_text()),
     }

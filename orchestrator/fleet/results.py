@@ -32,6 +32,8 @@ _FINISHED = (
 
 @dataclass(kw_only=True)
 class TaskResult(Outcome):
+    """How one task of a batch ended."""
+
     id: str
     attempts: int = 0
     skipped: bool = False

@@ -1,0 +1,48 @@
+"""The commands' page, from what `--help` prints."""
+
+from collections import Counter
+
+import click
+
+from orchestrator.cli import main
+
+SHARED_BY = 3  # commands, from which a flag is described once for them all
+
+
+def commands(group=main, path=""):
+    context = click.Context(group)
+    for name in group.list_commands(context):
+        if not (command := group.get_command(context, name)).hidden:
+            is_group = isinstance(command, click.Group)
+            if not is_group or command.subcommand_metavar != "COMMAND [ARGS]...":
+                yield path + name, command
+            if is_group:
+                yield from commands(command, f"{path}{name} ")
+
+
+def flags(command):
+    options = [each for each in command.params if isinstance(each, click.Option)]
+    return [row for each in options if (row := each.get_help_record(click.Context(command)))]
+
+
+def table(rows):
+    yield "| Flag | Does |\n|---|---|"
+    for flag, words in rows:
+        cells = (f"`{flag}`", words.partition("  [")[0] + " Required." * ("required]" in words))
+        yield "| {} | {} |".format(*(cell.replace("|", "\\|") for cell in cells))
+    yield ""
+
+
+def lines():
+    uses = Counter(row for _, command in commands() for row in flags(command))
+    shared = [row for row, times in uses.items() if times >= SHARED_BY]
+    for name, command in commands():
+        usage = command.collect_usage_pieces(click.Context(command))[1:]
+        words = " ".join(command.help.partition("\b")[0].split())
+        yield f"### {name}\n\n`{' '.join(['orchestrator', name, *usage])}`\n\n{words}\n"
+        if own := [row for row in flags(command) if row not in shared]:
+            yield from table(own)
+        if common := [row[0].split()[0].rstrip(",") for row in flags(command) if row in shared]:
+            yield f"[Shared flags](#shared-flags): `{' '.join(common)}`\n"
+    yield "## Shared flags\n"
+    yield from table(shared)
