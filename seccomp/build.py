@@ -1,4 +1,4 @@
-"""Writes the profiles and the table in docs/reference/seccomp.md from groups.toml, their only source.
+"""Writes the profiles and the table in docs/reference/seccomp.md from groups.toml.
 
 The profiles are plain OCI seccomp JSON, which Docker and a Kubernetes node both read.
 """

@@ -6,6 +6,9 @@ Whoever keeps bytes from a sandbox first gets an `Allocation`, and reads no more
 - Beyond that, the largest holder may have half of the budget, and all the others together the
   other half. So there is always one that can finish, and give back what it holds.
 - If somebody has waited long all the same, a sandbox is hoarding, and it is stopped.
+
+Parsing comes on top, since Python can take four bytes for each byte of text. So does each run's
+record of its saved files, which workspace.max_files bounds.
 """
 
 import gc

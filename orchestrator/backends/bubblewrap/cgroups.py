@@ -42,6 +42,7 @@ class Cgroups:
             folders = {k: TOP / name / own[name] for k, name in _CONTROLLERS.items() if name in own}
             return cls({limit: path for limit, path in folders.items() if _is_ours(path)}, 1)
         # One that holds processes, as ours does, can have no limits below it. One above it can.
+        # So a limit on this program's own unit does not cover its sandboxes.
         above = [TOP / path for path in (own[""], *own[""].parents) if ".." not in path.parts]
         return cls(max(map(_offered, filter(_is_ours, above)), key=len, default={}), 2)
 

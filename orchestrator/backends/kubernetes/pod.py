@@ -2,6 +2,7 @@
 
 The pipe is handed over only after the pod as admitted has been checked and its network shown to be
 closed. A launch that fails or is cancelled deletes its pod; if this process dies, the pod ends.
+One that has tampered with its pipe, as `kill -9 -1` does, then lasts until its deadline or `gc`.
 """
 
 import logging

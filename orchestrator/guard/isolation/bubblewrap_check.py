@@ -60,6 +60,7 @@ def _rights(first: Process, host: Process, parent: int) -> Iterator[str]:
         yield "it has no session of its own"
     if "0" in (first["Uid"] or ["0"]) + (first["Gid"] or ["0"]):
         yield "to the host it is root, or in root's group"
+    # conda-forge's bwrap 0.11.1 fails here: it leaves the four newest in the bounding set.
     sets = ("CapInh", "CapPrm", "CapEff", "CapBnd", "CapAmb")
     if held := [name for name in sets if first[name] != ["0" * 16]]:
         yield f"it has capabilities in {', '.join(held)}"

@@ -2,7 +2,7 @@
 
 Admission may rewrite anything. So each difference is refused unless it is known to be harmless,
 and a field that this file has never heard of is refused too. Values are never shown: an injected
-one may be a secret.
+one may be a secret. Only `spec` is compared, not labels or annotations.
 
 A cluster with no enforcer accepts a NetworkPolicy and ignores it, so only trying tells. The report
 can be believed because nothing but the image has run in the pod yet.
