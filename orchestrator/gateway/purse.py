@@ -133,7 +133,10 @@ class Purse:
             self._uncharged[tuple(clearance.accounts)] += cost
 
     async def _charge(self) -> None:
-        """What no cap applied to. Requests that end close together share a transaction."""
+        """What no cap applied to. Requests that end close together share a transaction.
+
+        Until then other runs' caps do not count them, and a crash loses them.
+        """
         try:
             with anyio.CancelScope(deadline=self._charged_at + _GATHER_SECONDS):
                 await self._closing.wait()

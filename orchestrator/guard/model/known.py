@@ -8,6 +8,8 @@ Json = dict[str, Any]
 # `safeguards` is auto mode's check of tool calls. `fallback_credit_token` comes from a refusal,
 # holds only for the same prompt, and does no more than make the retry on another model cheaper.
 # The two `anthropic_` ones are headers, which Bedrock and Vertex want in the body.
+# `billing_policy` and `resumption` are absent on purpose: the first is the host's to say, and the
+# second continues a turn that the host cannot see.
 FIELDS = frozenset(
     """anthropic_beta anthropic_version cache_control diagnostics fallback_credit_token
     inference_geo max_tokens metadata model output_config output_format safeguards

@@ -16,6 +16,7 @@ from orchestrator.guard.model.quote import SERVER_ROUNDS, Quote
 # Whoever gave one of these stopped waiting for the model, which may have done the work.
 _TIMED_OUT = (408, 504, 524)
 # A refusal before any output is not billed in these categories. It reports usage all the same.
+# That is Anthropic's rule: a provider that bills such a refusal is undercharged.
 _FREE_REFUSALS = (None, "cryptanalysis", "cyber", "general_harms")
 
 

@@ -62,7 +62,8 @@ class Prefixes:
     def lost_again(self, prompt: Prompt, long_cache: bool, sent: float, now: float) -> bool:
         """Note an attempt that got no reply. True if an earlier one was charged its cache write.
 
-        Of attempts that follow one another within the cache's life, only one can write it.
+        Of attempts that follow one another within the cache's life, only one can write it. A
+        provider that bills them and loses its cache in between is undercharged.
         """
         key = (prompt.digest, long_cache)
         if not (prompt.cached and self._caches):

@@ -31,7 +31,10 @@ class Quote:
 
     @property
     def open_ended(self) -> bool:
-        """Whether the provider may add work of its own, which the body gives no bound for."""
+        """Whether the provider may add work of its own, which the body gives no bound for.
+
+        Only a reply that is read whole reports that work, so one that is cut is undercharged.
+        """
         return bool(self.request.features - {"web_search"})
 
     @property
