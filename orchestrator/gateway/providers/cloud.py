@@ -1,4 +1,8 @@
-"""What the three clouds share: how the binary is put in their mode, and how the host logs in."""
+"""What the three clouds share: how the binary is put in their mode, and how the host logs in.
+
+`awsAuthRefresh` and `gcpAuthRefresh` are never run: they open a browser, and a sandbox could
+provoke them.
+"""
 
 import re
 from collections.abc import Collection

@@ -1,4 +1,7 @@
-"""Claude in Microsoft Foundry: the Messages API, where a model's id is a deployment's name."""
+"""Claude in Microsoft Foundry: the Messages API, where a model's id is a deployment's name.
+
+Its US data zone costs a tenth more, which is charged only if a reply says `inference_geo: "us"`.
+"""
 
 from orchestrator.config.gateway import ModelCredential
 from orchestrator.errors import ConfigError

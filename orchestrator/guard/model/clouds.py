@@ -24,6 +24,7 @@ _GEOGRAPHY = re.compile(r"^[a-z-]+\.(?=anthropic\.)")
 
 def bedrock_route(method: str, target: str) -> ModelRoute:
     if method == "GET" and target.startswith("/inference-profiles"):
+        # The binary would take any profile that it found, and so choose the geography.
         raise Denied("inference profiles are not listed.", by="lookup")  # the binary does without
     if method != "POST" or not (found := _BEDROCK.fullmatch(target)):
         raise not_served(method, target, "a model's invoke and count-tokens")
