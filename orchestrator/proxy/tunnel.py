@@ -1,4 +1,7 @@
-"""What passes through a tunnel: its first bytes, which must pass the guard, and then the rest."""
+"""What passes through a tunnel: its first bytes, which must pass the guard, and then the rest.
+
+Nothing after a TLS hello is checked, nor after a WebSocket's handshake.
+"""
 
 import math
 import ssl

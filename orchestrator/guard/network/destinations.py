@@ -138,7 +138,10 @@ class Destinations:
         return _deny(reason, _rule_line(target, request))
 
     def without_lookup(self, origin: Origin, *, behind_proxy: bool) -> DialPlan | None:
-        """For an allowed origin whose address the settings give, or leave to the host's proxy."""
+        """For an allowed origin whose address the settings give, or leave to the host's proxy.
+
+        An address that the user wrote out may be private, with no entry in `allow_private`.
+        """
         if named := self._named_addresses(origin.target.host):
             return DialPlan(origin, named, host_of(named[0]))
         if behind_proxy and self._network.company_proxy_resolves:
