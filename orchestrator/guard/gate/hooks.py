@@ -41,7 +41,9 @@ class Hook:
         return {"hookSpecificOutput": {"hookEventName": self.event, **specific}}
 
 
+# So every agent has a hook, and gives its result even while a background subagent works on.
 POLICY_HOOK = Hook("orchestrator_policy", "PreToolUse")
+# Claude Code lets no hook rewrite a built-in tool's error, so that is not redacted.
 REDACTION_HOOK = Hook("orchestrator_redaction", "PostToolUse")
 BRIEFING_HOOK = Hook("orchestrator_briefing", "UserPromptSubmit")
 
