@@ -1,6 +1,7 @@
 """Gives the container a script's step in the provider's own framing, at its turn in the order.
 
-Nothing here reaches the provider or the ledger.
+Nothing here reaches the provider or the ledger. The recorded token counts are replayed, so that
+compaction comes at the same step. The SDK's own `total_cost_usd` therefore prices them.
 """
 
 from collections.abc import Callable
