@@ -9,7 +9,7 @@ class KubernetesSettings(Section):
     """The Kubernetes back end."""
 
     namespace: str = Field(default="orchestrator", pattern=r"^[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?$")
-    """The namespace that holds the pods."""
+    """The namespace that holds the pods. That of the kubeconfig's context is not used."""
     context: str | None = None
     """A context of the kubeconfig. Unset: the current one or, with no kubeconfig, the account of
     the pod that this process runs in."""

@@ -135,7 +135,7 @@ class Forward(Section):
     port: Port
     """Where the sandbox finds it, at localhost."""
     to: Annotated[str, AfterValidator(_target)]
-    """HOST:PORT, as the host would dial it. A private address needs `allow_private`, as ever."""
+    """HOST:PORT, as the host would dial it. A name with a private address needs `allow_private`."""
 
 
 class Network(Section):

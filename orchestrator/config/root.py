@@ -40,7 +40,7 @@ class SandboxConfig(Section):
     image: str | None = None
     """An image made by `orchestrator image build`. Unset: the default one, built on first use."""
     seccomp: str = "default"
-    """A shipped profile ("default" or "debug"), or the path of a profile of your own."""
+    """A shipped profile ("default" or "debug"), or the absolute path of your own."""
     trust_project_settings: bool = False
     """Let the workspace's own hooks, permission rules, variables and .mcp.json take effect."""
     user_settings: bool = False

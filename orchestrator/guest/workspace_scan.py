@@ -27,7 +27,11 @@ OVERFLOW, UNWATCHED, ONLY_FOLDER, DONT_FOLLOW = 0x4000, 0x8000, 0x1000000, 0x200
 
 
 class Watcher:
-    """Notes which names are touched in the folders that it is given, for as long as it can."""
+    """Notes which names are touched in the folders that it is given, for as long as it can.
+
+    Under runc, its watches count against the machine's fs.inotify limits. A write through a hard
+    link from a folder that is not watched is found only by the next look at every file.
+    """
 
     def __init__(self) -> None:
         self.events = -1

@@ -3,6 +3,9 @@
 The database counts each state folder's writes, and after each the folder notes the count in a
 file. A database that shows fewer was emptied, replaced or put back to an older copy. Every
 database has a file of its own, so a change of `records.url` is no loss.
+
+Two losses go unseen: a state folder that is put back together with its database, and a database
+that was emptied before this host first used it.
 """
 
 import fcntl

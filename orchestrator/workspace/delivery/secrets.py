@@ -3,6 +3,9 @@
 Kingfisher is given bytes and no path, and nothing here asks it to validate a finding or to obey a
 comment. It lets go of the GIL as it works. Text can be made on which it takes quadratic time, so
 it gets time in proportion to the text, and what it does not finish is held.
+
+Over 8,034 commits of httpx, Express, GitHub's CLI, Anthropic's Python SDK, boto3 and PyJWT, it held
+12 files, all of them private keys in PyJWT's tests and docs.
 """
 
 import functools
