@@ -80,12 +80,14 @@ class ModelCall:
     def __init__(self, run: RunParts, exchange: Exchange, number: int) -> None:
         self._run, self._exchange, self._number = run, exchange, number
         self._model: str | None = None
+        self._provider_name: str | None = None
         self.sent = self._has_no_counter = False
 
     async def make(self) -> None:
         run, exchange = self._run, self._exchange
         # An agent's start can change the run's provider. This request keeps the one that read it.
         self._provider = provider = run.upstream.provider
+        self._provider_name = provider.name
         self._route = provider.route(exchange.method, exchange.target)
         self._headers = routes.passed_on(exchange.headers)
         self._ids = provider.ids([model for models in run.named for model in models])
@@ -103,7 +105,7 @@ class ModelCall:
         name, count = "", None
         if deck := self._run.deck:
             name, count = await self._run.intake.aside(partial(deck.count, quote.request.data))
-        self.record("allow", "it passed screening", **_left_out(quote))
+        self.record("allow", "it passed screening", counting=True, **_left_out(quote))
         if count is not None:
             await self._exchange.respond_json(200, dict.fromkeys(_COUNT_KEYS, count))
         elif (count := _count_in((await self._send(quote, None)).message)) and deck:
@@ -154,6 +156,7 @@ class ModelCall:
             request=self._number,
             method=self._exchange.method[:16],
             path=self._exchange.target[:256],
+            provider=self._provider_name,
             model=self._model,
             decision=decision,
             reason=reason,

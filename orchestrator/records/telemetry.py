@@ -45,6 +45,7 @@ _ATTRIBUTES = {
     },
     "run.ended": {"status": "orchestrator.status", "cost_usd": "orchestrator.cost_usd"},
 }
+_PROVIDERS = {"bedrock": "aws.bedrock", "vertex": "gcp.vertex_ai", "foundry": "azure.ai.inference"}
 # Anthropic's input_tokens leaves out what was cached, and the convention's does not.
 _INPUT = ("input_tokens", "cache_read_input_tokens", "cache_creation_input_tokens")
 
@@ -67,7 +68,7 @@ class _Spans:
         kind, data = event["kind"], event["data"]
         attributes = _named(_ATTRIBUTES.get(kind, {}), data | _usage(data.get("usage") or {}))
         if kind == "model.request":
-            attributes["gen_ai.provider.name"] = "anthropic"
+            attributes["gen_ai.provider.name"] = _PROVIDERS.get(data.get("provider"), "anthropic")
         match kind:
             case "run.started":  # a child of whatever span the program has open
                 attributes = _named(_WHO, event | event["principal"])
@@ -99,8 +100,7 @@ class _Spans:
 
 def _gets_reply(request: dict[str, Any]) -> bool:
     """No reply is recorded for a request that is refused, or that only counts tokens."""
-    counts = request.get("counting") or "/count_tokens" in request.get("path", "")
-    return request["decision"] == "allow" and not counts
+    return request["decision"] == "allow" and not request.get("counting")
 
 
 def _usage(reported: dict[str, Any]) -> dict[str, Any]:

@@ -74,7 +74,7 @@ def summarise(event: Event) -> Summary:
             detail = f"{text('host')}:{text('port')}{text('path')}" if "host" in data else ""
         case "command.started" | "command":
             title = "Command" if "exit_code" in data else "Command started"
-            detail = _joined(data.get("argv", ""))
+            detail = command_in_words(data.get("argv", ""))
             if "exit_code" in data:
                 detail += f"  (exit {text('exit_code')})"
         case "agent.commits":

@@ -8,7 +8,11 @@ from orchestrator import Sandbox, SandboxConfig
 from orchestrator.errors import Status
 from orchestrator.records import telemetry
 from orchestrator.testing import Reply
+from tests.gateway.conftest import stand_in  # noqa: F401
+from tests.gateway.rig import Rig
 from tests.support.agents import ask, bash
+
+NAMES = {"bedrock": "aws.bedrock", "vertex": "gcp.vertex_ai", "foundry": "azure.ai.inference"}
 
 
 @pytest.fixture
@@ -78,3 +82,15 @@ async def test_a_real_run_makes_its_spans(exporter, script):
         "gen_ai.usage.cache_creation.input_tokens": 2000,
         "gen_ai.usage.output_tokens": 20,
     }
+
+
+@pytest.mark.parametrize("stand_in", NAMES, indirect=True)
+async def test_a_span_names_its_provider_and_a_count_waits_for_no_reply(exporter, stand_in):  # noqa: F811
+    async with Rig() as rig:
+        for count in (True, False):
+            assert (await rig.ask(stand_in, count=count)).status_code == 200
+    counted, answered = exporter.get_finished_spans()[:2]
+    assert ["gen_ai.operation.name" in span.attributes for span in (counted, answered)] == [0, 1]
+    for span in (counted, answered):
+        assert span.status.is_ok
+        assert span.attributes["gen_ai.provider.name"] == NAMES[stand_in.name]
