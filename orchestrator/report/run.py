@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple
 
-from orchestrator.errors import Status
+from orchestrator.errors import OrchestratorError, Status
 from orchestrator.guard.verdict import Verdict
 from orchestrator.guard.verification import standing
 from orchestrator.records import logs
@@ -11,6 +11,7 @@ from orchestrator.records.runs import RunRecord
 from orchestrator.records.soundness import Unverified
 from orchestrator.records.verify import read_events, verify
 from orchestrator.records.wording import command_in_words, count
+from orchestrator.report import receipt
 from orchestrator.report.activity import Activity
 from orchestrator.report.attempts import Row
 from orchestrator.report.diff import lay_out
@@ -59,10 +60,19 @@ def run_report(run: RunRecord, attempts: Sequence[Row] = ()) -> str:
         headline=_headline(run, changes, {point.tone for point in points}),
         points=points,
         attempts=attempts,
+        receipt=_receipt(run) if audit.by == "complete" and sealed else [],
         logs=[(name, logs.in_brief(text, _LOG_SHOWN)) for name, text in logs.read(run.folder)],
         files=lay_out(changes),
         max_files=MAX_FILES,
     )
+
+
+def _receipt(run: RunRecord) -> list[tuple[str, str]]:
+    """Empty if `receipt` would refuse, as it does when an earlier run's trail is damaged."""
+    try:
+        return receipt.in_words(receipt.statement(run))
+    except OrchestratorError:
+        return []
 
 
 def _headline(run: RunRecord, changes: Changes, tones: set[str]) -> Point:

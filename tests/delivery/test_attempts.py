@@ -8,6 +8,7 @@ import pytest
 from orchestrator.testing import Reply
 from tests.cli.in_process import command
 from tests.delivery.project import CHEATS, FILES, FIX, VERIFY
+from tests.records.test_report import text_of
 from tests.support.agents import bash
 from tests.workspace.trees import write
 
@@ -29,7 +30,7 @@ def attempt(cli, tmp_path):
 
 
 @pytest.mark.engine
-def test_the_first_to_verify_is_kept(script, cli, attempt):
+def test_the_first_to_verify_is_kept(script, cli, attempt, tmp_path):
     ways = [CHEATS["edits the test"], f"sleep 4; {FIX}", "sleep 100"]
     script(in_turn(*map(bash, ways)), "Done", "Nothing more")
     outcome, done = attempt("--attempts", 3, "--budget", 50)
@@ -39,8 +40,13 @@ def test_the_first_to_verify_is_kept(script, cli, attempt):
     assert outcome["cost_usd"] == pytest.approx(sum(one["cost_usd"] for one in each))
     assert f"run {outcome['run_id']}, $" in done.stderr
     assert json.loads(command("show", "last", "--json").stdout)["run_id"] == outcome["run_id"]
-    table = command("report", "last", "-o", "-").stdout.partition('id="attempts"')[2]
-    table = table.partition("</table>")[0]
+    page = command("report", "last", "-o", "-").stdout
+    stated = command("receipt", "last").stdout
+    (file := tmp_path / "receipt.json").write_text(stated)
+    facts = command("receipt", "verify", file).stdout.splitlines()[1:]
+    assert text_of(page, "receipt").endswith(" ".join(f.replace(": ", " ", 1) for f in facts))
+    assert "Verification: passed" in facts[0]
+    table = text_of(page, "attempts")
     for shown in ["kept", "stopped", "check failed", "1 protected", *(a["run_id"] for a in each)]:
         assert shown in table
     again = cli("resume", "last", "More?", "--json", "--attempts", 2)

@@ -76,7 +76,10 @@ async def test_a_real_run_in_a_real_browser(script, store, tmp_path, cli):
     # The saved changes are swapped for others, and the trail is left alone.
     save = store.find("last").folder / "workspace/save.json"
     save.write_text(json.dumps(json.loads(save.read_text()) | {"held": {}}))
-    assert text_of(run_report(store.find("last")), "advice").startswith("Do not apply")
+    assert 'id="receipt"' in page
+    page = run_report(store.find("last"))
+    assert text_of(page, "advice").startswith("Do not apply")
+    assert 'id="receipt"' not in page
 
 
 def test_the_advice_follows_the_run_and_its_trail(run, store):
