@@ -14,16 +14,19 @@ import statistics
 import sys
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import aclosing, asynccontextmanager
 from http.client import HTTPConnection
 from typing import Any
 
 import anyio
+import httpx2
 from anyio.abc import SocketAttribute, SocketStream
 
 from benchmarks.setting import clean_state
 from orchestrator.config import SandboxConfig
+from orchestrator.egress import http
 from orchestrator.errors import Status
 from orchestrator.gateway.server import Gateway
 from orchestrator.principal import Principal
@@ -31,8 +34,9 @@ from orchestrator.records.runs import RunStore
 from orchestrator.testing import ScriptedModel
 from orchestrator.wire.memory import MemoryShare
 
-CASES: dict[str, dict[str, Any]] = {
-    "No cap": {},
+CASES: dict[str, dict[str, Any] | None] = {
+    "A relay that checks nothing": None,
+    "The gateway, no cap": {},
     "Run and tenant caps": {"run_usd": 1000, "tenant_usd_per_day": 10_000},
     "A cap that lowers max_tokens": {"run_usd": 2},
 }
@@ -100,26 +104,54 @@ def serve_model(ports: "multiprocessing.Queue[int]") -> None:
             model.requests.clear()
 
 
-async def measure(
-    budget: dict[str, Any], model_port: int, size: int, rounds: int, client: ProcessPoolExecutor
-) -> list[list[float]]:
+@asynccontextmanager
+async def bare_relay(url: str) -> AsyncIterator[Callable[[SocketStream], Awaitable[None]]]:
+    """The floor: the gateway's HTTP server and client, with nothing between them."""
+
+    async def answer(exchange: http.Exchange) -> None:
+        body = b"".join([piece async for piece in exchange.body()])
+        request = httpx2.Request("POST", url + exchange.target, content=body)
+        async with aclosing(await transport.handle_async_request(request)) as reply:
+            await exchange.start(reply.status_code, [])
+            async for chunk in reply.aiter_bytes():
+                await exchange.send(chunk)
+        await exchange.end()
+
+    async with httpx2.AsyncHTTPTransport() as transport:
+        yield lambda stream: http.serve(stream, answer)
+
+
+@asynccontextmanager
+async def gateway(
+    url: str, budget: dict[str, Any]
+) -> AsyncIterator[Callable[[SocketStream], Awaitable[None]]]:
     config = SandboxConfig.model_validate({"budget": budget})
     run = RunStore(config.records).begin(Principal(user="benchmark", tenant="benchmark"))
-    gateway = Gateway(config, run, print, MemoryShare(config.limits))
-    url = f"http://127.0.0.1:{model_port}"
-    await gateway.check({"ANTHROPIC_BASE_URL": url, "ANTHROPIC_API_KEY": "sk-ant-made-up-key"})
+    async with Gateway(config, run, print, MemoryShare(config.limits)) as real:
+        await real.check({"ANTHROPIC_BASE_URL": url, "ANTHROPIC_API_KEY": "sk-ant-made-up-key"})
+        yield real.serve
+    run.finish(Status.DONE)
 
+
+async def measure(
+    budget: dict[str, Any] | None,
+    model_port: int,
+    size: int,
+    rounds: int,
+    client: ProcessPoolExecutor,
+) -> list[list[float]]:
     async def serve(stream: SocketStream) -> None:
         async with stream:
-            await gateway.serve(stream)
+            await answer(stream)
 
+    url = f"http://127.0.0.1:{model_port}"
+    between = bare_relay(url) if budget is None else gateway(url, budget)
     listener = await anyio.create_tcp_listener(local_host="127.0.0.1", family=socket.AF_INET)
-    async with gateway, listener, anyio.create_task_group() as tasks:
+    async with between as answer, listener, anyio.create_task_group() as tasks:
         tasks.start_soon(listener.serve, serve)
         ports = [model_port, listener.extra(SocketAttribute.local_port)]
         times = await asyncio.wrap_future(client.submit(first_bytes, ports, size, rounds))
         tasks.cancel_scope.cancel()
-    run.finish(Status.DONE)
     return times
 
 
@@ -129,7 +161,9 @@ def main() -> None:
     ports: multiprocessing.Queue[int] = processes.Queue()
     processes.Process(target=serve_model, args=[ports], daemon=True).start()
     model_port = ports.get()
-    print("| Request | Budget | Direct | Added | 95th percentile | Target | Added, if all is new |")
+    print(
+        "| Request | Between | Direct | Added | 95th percentile | Target | Added, if all is new |"
+    )
     print("|---|---|--:|--:|--:|--:|--:|")
     with clean_state(), ProcessPoolExecutor(1, processes) as client:
         for (size, target), (name, budget) in itertools.product(TARGETS.items(), CASES.items()):
@@ -138,7 +172,7 @@ def main() -> None:
             figures = [*map(statistics.median, (times[0], added))]
             figures += [statistics.quantiles(added, n=20)[-1], statistics.median(first)]
             cells = [f"{figure:.1f} ms" for figure in figures]
-            cells.insert(3, "" if budget else f"{target} ms")
+            cells.insert(3, f"{target} ms" if budget == {} else "")
             print(f"| {size // 1000} kB | {name} | {' | '.join(cells)} |", flush=True)
 
 
