@@ -3,7 +3,7 @@ BIN := .venv/bin
 # Nothing here may see the developer's own model key.
 CLEAN := env $(addprefix -u ,$(filter ANTHROPIC_% CLAUDE%,$(.VARIABLES)))
 
-.PHONY: demo test test-fast test-package test-kubernetes test-bubblewrap test-engines lint bench soak fuzz seccomp docs install engine test-engine
+.PHONY: demo test test-fast test-package test-kubernetes test-bubblewrap test-engines lint bench soak fuzz seccomp docs pictures install engine test-engine
 
 demo: .venv/installed
 	@$(CLEAN) scripts/demo
@@ -47,6 +47,9 @@ seccomp: .venv/installed
 
 docs: .venv/installed
 	$(BIN)/python -m scripts.write_reference
+
+pictures: engine
+	@$(CLEAN) $(BIN)/python -m scripts.draw_pictures
 
 install: .venv/installed
 

@@ -9,10 +9,12 @@ import subprocess
 import sys
 from pathlib import Path
 
+import claude_agent_sdk
 import click
 import pytest
 
-from orchestrator import SandboxConfig
+import orchestrator
+from orchestrator import SandboxConfig, testing
 from orchestrator.cli import main
 from scripts import write_reference
 from tests.support.agents import bash
@@ -21,6 +23,8 @@ from tests.support.terminals import User
 
 ROOT = Path(__file__).parents[2]
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/**/*.md"))]
+# These need a project of their own: see test_jobs.py, and scripts/follow_tutorial.py.
+FOLLOWED = [ROOT / f"docs/{name}.md" for name in "tutorial project database cloud service".split()]  # noqa: SIM905
 # These change the machine or need a registry, so their arguments are checked but they are not run.
 SET_UP = re.compile(r"orchestrator (engine|image) ")
 
@@ -38,8 +42,8 @@ def name_of(page):
     return str(page.relative_to(ROOT))
 
 
-def each(find):
-    found = [(page, find(page)) for page in PAGES]
+def each(find, but=()):
+    found = [(page, find(page)) for page in PAGES if page not in but]
     return [pytest.param(page, id=name_of(page)) for page, things in found if things]
 
 
@@ -83,7 +87,7 @@ def test_settings_and_data(page, tmp_path):
 
 
 @pytest.mark.engine
-@pytest.mark.parametrize("page", each(lambda page: blocks(page, "python")))
+@pytest.mark.parametrize("page", each(lambda page: blocks(page, "python"), but=FOLLOWED))
 def test_programs(page, project):
     for block in blocks(page, "python"):
         (project / "test_it.py").write_text(block)
@@ -93,7 +97,7 @@ def test_programs(page, project):
 
 
 @pytest.mark.engine
-@pytest.mark.parametrize("page", each(commands))
+@pytest.mark.parametrize("page", each(commands, but=FOLLOWED))
 def test_commands(page, project, state_folder, forge):
     (project / "config.toml").write_text("".join(blocks(page, "toml")[:1]))
     for line in commands(page):
@@ -153,6 +157,16 @@ def test_the_reading_order_has_every_guard():
     guards = [str(file.relative_to(ROOT)) for file in ROOT.glob("orchestrator/guard/**/[!_]*.py")]
     assert guards
     assert [guard for guard in guards if guard not in order] == []
+
+
+def test_the_types_that_users_are_given_can_be_imported():
+    given = re.findall(
+        r"(?m)(?:\) -> |\) as |^- `\w+: )([^`]*)`", (ROOT / "docs/api.md").read_text()
+    )
+    source = "".join(file.read_text() for file in ROOT.glob("orchestrator/**/*.py"))
+    ours = {*re.findall(r"(?m)^class (\w+)", source)} & {*re.findall(r"\w+", " ".join(given))}
+    assert {"Isolation", "TaskResult"} < ours
+    assert ours - {*orchestrator.__all__, *testing.__all__, *claude_agent_sdk.__all__} == set()
 
 
 def test_the_reference_is_current():

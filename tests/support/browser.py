@@ -12,7 +12,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-_FLAGS = [
+FLAGS = [
     "--headless",
     "--disable-gpu",
     "--disable-quic",
@@ -66,7 +66,7 @@ def inspect(pages):
     ):
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         url = f"http://127.0.0.1:{server.server_port}/"
-        command = [browser, *_FLAGS, f"--user-data-dir={profile}", "--dump-dom", url]
+        command = [browser, *FLAGS, f"--user-data-dir={profile}", "--dump-dom", url]
         try:
             dom = subprocess.run(command, capture_output=True, text=True, check=True).stdout
         finally:
