@@ -5,6 +5,7 @@ import sys
 
 NAMES = (
     "start",
+    "command",
     "checkpoints",
     "density",
     "policy",
