@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from orchestrator.errors import Status
-from orchestrator.records.runs import RunRecord, RunStore
+from orchestrator.records.lookup import RunLookup, RunRecord
 from orchestrator.records.wording import count
 from orchestrator.store.saves import Save
 from orchestrator.text import one_line, some
@@ -39,7 +39,7 @@ def of_ending(record: RunRecord) -> Iterator[str]:
         yield f"Not saved, and so not among the changes: {some(save.left_out)}."
 
 
-def of_last(record: RunRecord, changes: Changes, store: RunStore) -> Iterator[str]:
+def of_last(record: RunRecord, changes: Changes, store: RunLookup) -> Iterator[str]:
     """Any command or project may have made the newest run."""
     elsewhere = record.workspace and (
         record.remote or not _overlap(Path(record.workspace), Path.cwd())

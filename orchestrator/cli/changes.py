@@ -12,13 +12,13 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from orchestrator.cli import output
-from orchestrator.cli.options import json_flag, run_argument, with_config
+from orchestrator.cli.options import json_flag, run_argument, with_config, with_runs
 from orchestrator.errors import OrchestratorError, SandboxError
 from orchestrator.text import one_line, printable
 
 if TYPE_CHECKING:
     from orchestrator.config import SandboxConfig
-    from orchestrator.records.runs import RunRecord
+    from orchestrator.records.lookup import RunLookup, RunRecord
     from orchestrator.workspace.changes import Changes
 
 _HELD_SHOWN = 50
@@ -41,12 +41,12 @@ _unverified = click.option(
 @run_argument
 @include_held_flag
 @_unverified
-@with_config
-def diff(config: SandboxConfig, run: str, include_held: bool, unverified: bool) -> None:
+@with_runs
+def diff(store: RunLookup, run: str, include_held: bool, unverified: bool) -> None:
     """Print a run's changes as a patch for `git apply`."""
     from orchestrator.cli import caveats
 
-    record, changes = load(config, run, unverified)
+    record, changes = load(store, run, unverified)
     if sys.stdout.isatty():
         _show(changes, include_held)
     else:
@@ -82,7 +82,9 @@ def diff(config: SandboxConfig, run: str, include_held: bool, unverified: bool) 
 @with_config
 def apply(config: SandboxConfig, run: str, unverified: bool, as_json: bool, **how: Any) -> None:
     """Make a run's changes in your folder: all of them or, on a conflict, none."""
-    _, changes = load(config, run, unverified)
+    from orchestrator.records.runs import RunStore
+
+    _, changes = load(RunStore(config.records), run, unverified)
     paths, branch = changes.apply(**how), how["branch"]
     held = {} if how["include_held"] else dict(changes.held)
     if as_json:
@@ -118,13 +120,11 @@ def rm(config: SandboxConfig, runs: tuple[str, ...]) -> None:
         output.note(one_line(str(error)), "yellow")
 
 
-def load(config: SandboxConfig, run: str, unverified: bool) -> tuple[RunRecord, Changes]:
+def load(store: RunLookup, run: str, unverified: bool) -> tuple[RunRecord, Changes]:
     """The run and its changes, once the user has been told what they may not expect of it."""
     from orchestrator.cli import caveats
-    from orchestrator.records.runs import RunStore
     from orchestrator.workspace.changes import changes_of
 
-    store = RunStore(config.records)
     record = store.find(run)
     changes = changes_of(record, unverified=unverified)
     if unverified:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from orchestrator.cli import imports
 from orchestrator.errors import ConfigError, OrchestratorError
 
 if TYPE_CHECKING:
@@ -40,6 +41,24 @@ def with_config(command: Command) -> Command:
     @functools.wraps(command)
     def wrapper(config_file: str | None, **arguments: Any) -> None:
         command(config=_load(config_file), **arguments)
+
+    return wrapper
+
+
+def with_runs(command: Command) -> Command:
+    """Add `--config`, and give a command that only looks at runs a `store` argument."""
+
+    @_config_file
+    @functools.wraps(command)
+    def wrapper(config_file: str | None, **arguments: Any) -> None:
+        with imports.uncollected():
+            from orchestrator.config import sources
+            from orchestrator.config.records import RecordsSettings
+            from orchestrator.records.reader import RunReader
+
+            # With no setting to check, the models of the other sections need not be built.
+            settings = _load(config_file).records if sources.any_given(config_file) else None
+            command(store=RunReader(settings or RecordsSettings()), **arguments)
 
     return wrapper
 
@@ -231,9 +250,10 @@ def with_principal(command: Command) -> Command:
 
 
 def _load(file: str | None, **overrides: Any) -> SandboxConfig:
-    from orchestrator.config import SandboxConfig
+    with imports.uncollected():
+        from orchestrator.config import SandboxConfig
 
-    return SandboxConfig.load(file, **overrides)
+        return SandboxConfig.load(file, **overrides)
 
 
 def _inherit(

@@ -32,8 +32,9 @@ if TYPE_CHECKING:
 def push(config: SandboxConfig, run: str, as_json: bool, **how: Any) -> None:
     """Push a run's changes from this host, never by force. Running it again changes nothing."""
     from orchestrator.proposal import Request, deliver
+    from orchestrator.records.runs import RunStore
 
-    record, changes = load(config, run, unverified=False)
+    record, changes = load(RunStore(config.records), run, unverified=False)
     request = Request(**how)
     done = deliver(config, record, changes, request)
     if not request.include_held:

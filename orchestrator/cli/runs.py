@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING
 import click
 
 from orchestrator.cli import output
-from orchestrator.cli.options import json_flag, run_argument, with_config
+from orchestrator.cli.options import json_flag, run_argument, with_runs
 from orchestrator.errors import Status
 
 if TYPE_CHECKING:
-    from orchestrator.config import SandboxConfig
+    from orchestrator.records.lookup import RunLookup
 
 
 @click.command()
@@ -32,9 +32,9 @@ if TYPE_CHECKING:
     help="The newest N runs: 20 unless given, 0 for all.",
 )
 @json_flag
-@with_config
+@with_runs
 def runs(
-    config: SandboxConfig,
+    store: RunLookup,
     user: str | None,
     tenant: str | None,
     status: str | None,
@@ -42,10 +42,9 @@ def runs(
     as_json: bool,
 ) -> None:
     """List runs, newest first."""
-    from orchestrator.records.runs import RunStore
     from orchestrator.report.overview import COLUMNS, Overview
 
-    found = RunStore(config.records).list(
+    found = store.list(
         user=user, tenant=tenant, status=Status(status) if status else None, limit=limit or None
     )
     shown = [Overview(record) for record in found]
@@ -62,14 +61,13 @@ def runs(
 @click.command()
 @run_argument
 @json_flag
-@with_config
-def show(config: SandboxConfig, run: str, as_json: bool) -> None:
+@with_runs
+def show(store: RunLookup, run: str, as_json: bool) -> None:
     """Show how a run went. RUN is an id, a unique prefix or `last`."""
-    from orchestrator.records.runs import RunStore
     from orchestrator.report.overview import Overview
     from orchestrator.workspace.changes import changes_of
 
-    shown = Overview(record := RunStore(config.records).find(run))
+    shown = Overview(record := store.find(run))
     if as_json:
         output.print_json(shown.as_json() | {"logs": shown.logs()})
     else:

@@ -39,6 +39,12 @@ def load(
     return _validated(model, [*layers, *_variables(model), ("settings", overrides)])
 
 
+def any_given(path: str | os.PathLike[str] | None) -> bool:
+    """Whether `load` may have a file or a variable to read."""
+    variables = {name for name in os.environ if name.startswith(_PREFIX)} - {"ORCHESTRATOR_HOME"}
+    return bool(path or variables or user_config_file().exists())
+
+
 def usual(model: type[Model]) -> Model:
     """From the user's own file alone. If that is not whole by itself, the defaults."""
     with suppress(ConfigError):

@@ -18,11 +18,9 @@ import sqlalchemy as sa
 from orchestrator.config.paths import home
 from orchestrator.config.records import RecordsSettings
 from orchestrator.errors import ConfigError, SandboxError
+from orchestrator.records.layout import DATABASE_FILE as DATABASE_FILE
+from orchestrator.records.layout import DURABLE, MIGRATIONS, VERSION_TABLE, schemas
 
-DATABASE_FILE = "records.db"
-VERSION_TABLE = "orchestrator_version"  # not Alembic's default: the database may be shared
-
-_MIGRATIONS = Path(__file__).parent / "migrations"
 _MIGRATION_LOCK = 0x6F726368  # "orch", among PostgreSQL's advisory locks
 _BUSY_SECONDS = 30
 _CONNECT_SECONDS = 10
@@ -111,8 +109,7 @@ def _sqlite_url(file: Path) -> sa.URL:
 def _connect_sqlite(file: Path) -> sa.Engine:
     url, patience = _sqlite_url(file), {"timeout": _BUSY_SECONDS}
     engine = sa.create_engine(url, connect_args=patience, max_overflow=-1, hide_parameters=True)
-    # Or the witness could get ahead of the disk.
-    sa.event.listen(engine, "connect", lambda new, _: new.execute("PRAGMA synchronous = FULL"))
+    sa.event.listen(engine, "connect", lambda new, _: new.execute(DURABLE))
     # SQLite does not wait for others while it switches to WAL, so this lock does.
     with open(f"{file}.lock", "a") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
@@ -145,11 +142,10 @@ def _connect_postgres(url: sa.URL) -> sa.Engine:
 
 
 def _is_current(connection: sa.Connection) -> bool:
-    """Told from the migrations' file names, since importing Alembic would slow every start."""
     if not sa.inspect(connection).has_table(VERSION_TABLE):
         return False
     found = connection.scalar(sa.table(VERSION_TABLE, sa.column("version_num")).select())
-    known = sorted(file.name.partition("_")[0] for file in _MIGRATIONS.glob("versions/[0-9]*.py"))
+    known = schemas()
     if found is not None and found not in known:
         raise ConfigError(
             f"The database {name_of(connection.engine.url)} was written by a newer release (schema "
@@ -162,5 +158,5 @@ def _migrate(connection: sa.Connection) -> None:
     from alembic import command, config
 
     given = config.Config(attributes={"connection": connection, "version_table": VERSION_TABLE})
-    given.set_main_option("script_location", str(_MIGRATIONS).replace("%", "%%"))
+    given.set_main_option("script_location", str(MIGRATIONS).replace("%", "%%"))
     command.upgrade(given, "head")

@@ -2,9 +2,10 @@
 
 import math
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from orchestrator.guard.policy.redaction import Redactor
+if TYPE_CHECKING:
+    from orchestrator.guard.policy.redaction import Redactor
 
 ROOM = 32_768  # characters for one field of an event
 _ITEM_COST = 16  # so that a flood of empty values runs out of room too
@@ -14,7 +15,7 @@ _MAX_DEPTH = 16
 class Excerpt:
     """Each text may take half of the room that is left, so a long one cannot hide the next."""
 
-    def __init__(self, value: object, redactor: Redactor, room: int = ROOM) -> None:
+    def __init__(self, value: object, redactor: "Redactor", room: int = ROOM) -> None:
         self._redactor = redactor
         self._room = room
         self.cut = False

@@ -7,10 +7,12 @@ command's first error is at its start and its verdict is at its end. The words a
 import os
 import re
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from orchestrator.records.run import Run
 from orchestrator.store import disk
+
+if TYPE_CHECKING:  # a log can be read without the database's library
+    from orchestrator.records.run import Run
 
 _FOLDER = "logs.1"
 _NAME = re.compile(r"(\d+)-(.+)\.log")
@@ -20,7 +22,7 @@ _CANNOT = "Cannot use the run's logs: {error}. Check the disk that holds ORCHEST
 
 
 class Log:
-    def __init__(self, run: Run, name: str, limit: int) -> None:
+    def __init__(self, run: "Run", name: str, limit: int) -> None:
         self._trail, self._half = run.trail, limit // 2
         self._start, self._end, self._left_out = bytearray(), bytearray(), 0
         with disk.storing(_CANNOT):

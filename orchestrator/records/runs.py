@@ -10,94 +10,40 @@ import shutil
 import socket
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass
 from datetime import UTC, datetime
-from pathlib import Path
-from typing import Any
 
 import sqlalchemy as sa
 
-from orchestrator.config.paths import runs_folder
 from orchestrator.config.policy import PolicySettings
 from orchestrator.config.records import RecordsSettings
 from orchestrator.errors import ConfigError, SandboxError, Status
 from orchestrator.guard.model import choice
 from orchestrator.guard.policy.redaction import Redactor
-from orchestrator.guard.remote import Remote
 from orchestrator.guard.trail import Event
 from orchestrator.principal import Principal
 from orchestrator.records import database, spending, telemetry
-from orchestrator.records.attempts import Race
 from orchestrator.records.audit import AuditTrail, has_writer
+from orchestrator.records.lookup import RunLookup
+from orchestrator.records.lookup import RunRecord as RunRecord
 from orchestrator.records.run import TEXT_ROOM, Run
 from orchestrator.records.schema import runs, sessions
 from orchestrator.records.witness import locked
 from orchestrator.store.claims import sweep
-from orchestrator.text import one_line
 
 _RUN_IDS = sa.select(runs.c.id)
 _RUNNING = runs.c.status == Status.RUNNING.value
 
 
-@dataclass(frozen=True)
-class RunRecord:
-    """A run as it is stored."""
-
-    id: str
-    status: Status
-    principal: Principal
-    host: str
-    folder: Path
-    parent: str | None
-    workspace: str | None
-    prompt: str | None
-    session_id: str | None
-    started_at: datetime
-    ended_at: datetime | None
-    error: str | None
-    result: str | None
-    cost_usd: float | None
-    changed_files: list[str]
-    patch_sha256: str | None
-    audit_hash: str | None
-    ours: bool
-    """Its folder belongs in this state folder. Otherwise another host has it."""
-
-    @property
-    def is_here(self) -> bool:
-        """Its folder is on this host, or should be."""
-        return self.ours or self.folder.is_dir()
-
-    @property
-    def remote(self) -> Remote | None:
-        """Its workspace, if that was a URL."""
-        return Remote.parse(self.workspace or "")
-
-    def require_folder(self) -> None:
-        """Raise unless the run's trail and changes are on this host."""
-        if self.folder.is_dir():
-            return
-        if self.ours:
-            raise SandboxError(
-                f"The folder of run {self.id}, {self.folder}, is gone. Restore it, or forget the "
-                f"run with `orchestrator rm {self.id}`."
-            )
-        raise ConfigError(
-            f"The files of run {self.id} are not at {self.folder}. It ran on {self.host}: "
-            "look there, or copy its folder and that host's keys/*.pub here."
-        )
-
-
-class RunStore:
+class RunStore(RunLookup):
     """All runs. Its methods block, so call them from a thread.
 
     A run's folder is made or removed under a shared lock on `runs/`, which keeps `rebuild` out.
     """
 
     def __init__(self, settings: RecordsSettings) -> None:
+        super().__init__()
         self._settings = settings
         self._database = database.open_database(settings)
-        self._folders = runs_folder()
 
     def begin(
         self,
@@ -150,27 +96,6 @@ class RunStore:
             on_failure.pop_all()
         return Run(folder.name, folder, principal, trail, self._database)
 
-    def find(self, name: str) -> RunRecord:
-        """The run with this id or unique prefix, or for "last" the newest one on this host.
-
-        Of several attempts at a task, that is the one which was kept.
-        """
-        if name == "last":
-            if newest := self._newest_here():
-                race = Race.read(newest.folder)
-                kept = self._select(runs.c.id == race.chosen, limit=1) if race else []
-                return kept[0] if kept else newest
-            raise ConfigError("There are no runs yet. `orchestrator run` starts one.")
-        is_hex = name and not name.strip("0123456789abcdef")
-        starts_so = runs.c.id.between(name, name.ljust(32, "f"))  # LIKE would not use the index
-        found = self._select(starts_so, limit=5) if is_hex else []
-        if not found:
-            raise ConfigError(f"There is no run {one_line(name, 40)!r}. See `orchestrator runs`.")
-        if len(found) > 1:
-            ids = ", ".join(record.id for record in found)
-            raise ConfigError(f"{name!r} starts several ids ({ids}). Give more of it.")
-        return found[0]
-
     def latest(
         self, principal: Principal, *, session_id: str | None = None, workspace: str | None = None
     ) -> RunRecord | None:
@@ -180,7 +105,7 @@ class RunStore:
             runs.c.user_name == principal.user,
             runs.c.tenant == principal.tenant,
             runs.c.session_id.is_not(None) if session_id is None else runs.c.id.in_(with_it),
-            *_equal(workspace=workspace),
+            sa.true() if workspace is None else runs.c.workspace == workspace,
         )
 
     def remove(self, run_id: str) -> None:
@@ -215,15 +140,15 @@ class RunStore:
 
     def _newest_here(self, *conditions: sa.ColumnElement[bool]) -> RunRecord | None:
         newest = database.runs_here(self._database, _RUN_IDS.where(*conditions), 1)
-        found = self._select(runs.c.id == newest[0].id, limit=1) if newest else []
+        found = self._select("id = :id", 1, id=newest[0].id) if newest else []
         return found[0] if found else None
 
-    def _select(self, *conditions: sa.ColumnElement[bool], limit: int | None) -> list[RunRecord]:
+    def _select(self, where: str, limit: int | None, **values: str) -> list[RunRecord]:
         self._mark_crashed()
-        query = sa.select(runs, database.is_ours(self._database)).where(*conditions)
+        query = sa.select(runs, database.is_ours(self._database)).where(sa.text(where))
         query = query.order_by(runs.c.started_at.desc()).limit(limit)
         with database.transaction(self._database) as connection:
-            return [self._record(**row) for row in connection.execute(query).mappings()]
+            return [self._record(**row) for row in connection.execute(query, values).mappings()]
 
     def _mark_crashed(self) -> None:
         for run in database.runs_here(self._database, _RUN_IDS.where(_RUNNING)):
@@ -232,26 +157,3 @@ class RunStore:
                 crashed = runs.update().where(runs.c.id == run.id, _RUNNING)
                 with database.transaction(self._database) as connection:
                     connection.execute(crashed, {"status": Status.CRASHED.value})
-
-    def _record(self, **row: Any) -> RunRecord:
-        principal = Principal(
-            user=row.pop("user_name"), tenant=row.pop("tenant"), attributes=row.pop("attributes")
-        )
-        del row["home"]
-        row |= {"status": Status(row["status"]), "ours": bool(row["ours"])}
-        return RunRecord(**row, principal=principal, folder=self._folders / row["id"])
-
-    def list(
-        self,
-        *,
-        user: str | None = None,
-        tenant: str | None = None,
-        status: Status | None = None,
-        limit: int | None = None,
-    ) -> list[RunRecord]:
-        """Runs, newest first."""
-        return self._select(*_equal(user_name=user, tenant=tenant, status=status), limit=limit)
-
-
-def _equal(**wanted: str | None) -> list[sa.ColumnElement[bool]]:
-    return [runs.c[name] == value for name, value in wanted.items() if value is not None]

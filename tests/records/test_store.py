@@ -17,8 +17,8 @@ from orchestrator.config.records import RecordsSettings
 from orchestrator.errors import ConfigError, SandboxError, Status
 from orchestrator.principal import Principal
 from orchestrator.records import ledger_schema, runs, schema
-from orchestrator.records.connecting import VERSION_TABLE
 from orchestrator.records.database import open_database
+from orchestrator.records.layout import VERSION_TABLE
 from orchestrator.records.runs import RunStore
 from orchestrator.records.verify import verify
 from tests.records.damage import close_databases, command
