@@ -5,6 +5,8 @@ process dies, the head says exactly which trails are honest. The writer holds a 
 which the kernel drops with the process: that is how others tell a live run from a crashed one.
 """
 
+from __future__ import annotations
+
 import fcntl
 import logging
 import os
@@ -14,15 +16,17 @@ from contextlib import suppress
 from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from orchestrator.errors import LimitError, SandboxError, Status
 from orchestrator.guard import trail
-from orchestrator.guard.policy.redaction import Redactor
 from orchestrator.guard.trail import Event
 from orchestrator.principal import Principal
 from orchestrator.records.excerpt import ROOM, Excerpt
 from orchestrator.records.keys import signing_key
+
+if TYPE_CHECKING:  # a trail can be read without the policy
+    from orchestrator.guard.policy.redaction import Redactor
 
 log = logging.getLogger(__name__)
 

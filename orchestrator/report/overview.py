@@ -6,9 +6,8 @@ from typing import Any
 
 from orchestrator.errors import OrchestratorError
 from orchestrator.records import logs
-from orchestrator.records.runs import RunRecord
+from orchestrator.records.lookup import RunRecord
 from orchestrator.records.soundness import doubt_about
-from orchestrator.records.spending import note_of
 from orchestrator.records.verify import read_events
 from orchestrator.records.wording import duration, money, summarise
 from orchestrator.text import one_line
@@ -44,6 +43,8 @@ class Overview:
             try:
                 self._prompt, self._command = _asked_in_trail(run)
             except OrchestratorError as error:
+                from orchestrator.records.spending import note_of  # which imports SQLAlchemy
+
                 self._prompt = None
                 if not note_of(run.folder).exists():  # else `rm` is at work on it
                     self.faults.append(error)

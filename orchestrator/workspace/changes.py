@@ -14,13 +14,11 @@ from orchestrator.store import disk
 from orchestrator.store.artifacts import artifacts_of, check_copies
 from orchestrator.store.saves import Save
 from orchestrator.workspace.delivery.applied import Applied, require_kept
-from orchestrator.workspace.delivery.apply import apply_to_folder
-from orchestrator.workspace.delivery.branch import commit_to_branch
 from orchestrator.workspace.delivery.patch import hash_patch, patch_file
 from orchestrator.workspace.delivery.sealed import checked_save, save_of
 
 if TYPE_CHECKING:
-    from orchestrator.records.runs import RunRecord
+    from orchestrator.records.lookup import RunRecord
 
 
 def changes_of(run: "RunRecord", *, unverified: bool = False) -> "Changes":
@@ -112,6 +110,9 @@ class Changes:
         is a new one, or one that this run or a run that it resumes has made. `message` replaces the
         agent's words, and `trust_filters` lets the repository's own git filters run.
         """
+        from orchestrator.workspace.delivery.apply import apply_to_folder  # `diff` needs neither
+        from orchestrator.workspace.delivery.branch import commit_to_branch
+
         if message is not None and branch is None:
             raise ConfigError("A message is for a commit. Name its branch with --branch.")
         chosen = self._chosen(include_held)

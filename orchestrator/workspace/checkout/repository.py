@@ -13,15 +13,17 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import TYPE_CHECKING, NamedTuple, Self
 
 from orchestrator.errors import ConfigError
-from orchestrator.guard.files.rules import MAX_IGNORE_FILE, Outer
 from orchestrator.guard.files.tree import join
 from orchestrator.store import disk
 from orchestrator.text import one_line
 from orchestrator.workspace.checkout.git import GitFailed, Scratch
 from orchestrator.workspace.nofollow import Root
+
+if TYPE_CHECKING:  # the rules are slow to import, and `diff` needs none
+    from orchestrator.guard.files.rules import Outer
 
 _MAX_FILE = 2**27  # an index or packed-refs of about a million entries
 _SMALL_INDEX = 2**20
@@ -99,10 +101,14 @@ class Repository:
         return "".join(f"{name}/" for name in folder.relative_to(self.top).parts)
 
     def excludes(self) -> bytes:
+        from orchestrator.guard.files.rules import MAX_IGNORE_FILE
+
         return peek(self.common, "info/exclude", MAX_IGNORE_FILE)
 
-    def ignores_above(self, folder: Path) -> list[Outer]:
+    def ignores_above(self, folder: Path) -> "list[Outer]":
         """The patterns that reach `folder` from higher up, weakest first."""
+        from orchestrator.guard.files.rules import MAX_IGNORE_FILE, Outer
+
         way = self.way_to(folder)
         found = [Outer(way, users_ignores()), Outer(way, os.fsdecode(self.excludes()))]
         for start in [0, *(slash.end() for slash in re.finditer("/", way))][:-1]:
