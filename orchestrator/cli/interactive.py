@@ -107,6 +107,7 @@ def shell(
 def converse(asked: RunRequest, arguments: Sequence[str] = ()) -> None:
     """Exits."""
     from dataclasses import replace
+    from functools import partial
 
     from orchestrator.agent.options.interface import interface_for
     from orchestrator.cli import summary
@@ -126,15 +127,15 @@ def converse(asked: RunRequest, arguments: Sequence[str] = ()) -> None:
     asked = replace(asked, on_event=progress.on_event_at_terminal)
 
     async def work() -> None:
-        # A missing key should not wait for an image.
-        await upstream.prepare(asked.config, {}, [asked.folder])
+        log_in = partial(upstream.prepare, asked.config, {}, [asked.folder])
+        await log_in(wait=False)  # a missing key should start nothing
         # The folder of a run that is resumed is not known yet.
         early = (
             None
             if asked.resume
             else interface_for(arguments, asked.folder, attended(asked.config, asked))
         )
-        async with await open_run(asked, early.adapter if early else None) as live:
+        async with await open_run(asked, early.adapter if early else None, needs=log_in) as live:
             _greet(live.record.id, live.plan.origin)
             interface = early or interface_for(arguments, live.plan.workspace, live.plan.config)
             await task.around(live, AtTerminal(interface, terminal, questions.may_call).converse)

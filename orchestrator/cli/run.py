@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from orchestrator.cli import advice, output
+from orchestrator.cli import advice, imports, output
 from orchestrator.cli.devcontainer import with_devcontainer
 from orchestrator.cli.options import (
     Command,
@@ -84,7 +84,8 @@ def _task_options(command: Command) -> Command:
 @with_principal
 def run(config: SandboxConfig, principal: Principal, workspace: str | None, **task: Any) -> None:
     """Run one task in a sandbox. With - as PROMPT, read it from stdin."""
-    from orchestrator.run.plan import RunRequest, workspace_of
+    with imports.uncollected():
+        from orchestrator.run.plan import RunRequest, workspace_of
 
     _perform(lambda: RunRequest(config, workspace_of(workspace), principal), **task)
 
@@ -101,7 +102,8 @@ def resume(config: SandboxConfig, resumed: str, **task: Any) -> None:
 
     With no PROMPT, in Claude Code's own interface.
     """
-    from orchestrator.run.plan import RunRequest
+    with imports.uncollected():
+        from orchestrator.run.plan import RunRequest
 
     if click.get_current_context().params["include"]:
         output.note("A resumed run has its own files, so --include copies none in.", "yellow")
@@ -125,17 +127,18 @@ def _perform(
     count: int,
     as_json: bool,
 ) -> None:
-    import logging
-    import warnings
-    from dataclasses import replace
+    with imports.uncollected():
+        import logging
+        import warnings
+        from dataclasses import replace
 
-    from orchestrator.cli.loop import blocking, until_interrupted
-    from orchestrator.cli.progress import Progress
-    from orchestrator.gateway import upstream
-    from orchestrator.run.attempts import Attempts
-    from orchestrator.run.supervisor import open_run
-    from orchestrator.run.task import Outcome, unattended
-    from orchestrator.tasks import task_group
+        from orchestrator.cli.loop import blocking, until_interrupted
+        from orchestrator.cli.progress import Progress
+        from orchestrator.gateway import upstream
+        from orchestrator.run.attempts import Attempts
+        from orchestrator.run.supervisor import open_run
+        from orchestrator.run.task import Outcome, foreseen, unattended
+        from orchestrator.tasks import task_group
 
     progress, attempts, agent = Progress(count), None, dict[str, Any]()
     stdin_settled = "-" in (prompt, *attachments)
@@ -150,7 +153,8 @@ def _perform(
             asked = replace(asked, on_event=partial(progress.on_event, index))
             if agent and config.network.mode == "proxy":
                 asked = replace(asked, on_blocked=progress.questions.may_reach)
-            async with await open_run(asked) as live:
+            command = foreseen(asked, can_use_tool=bool(agent))
+            async with await open_run(asked, command, needs=log_in) as live:
                 options = await importing
                 if not (live.plan.origin or asked.resume or index):
                     advice.no_workspace()
@@ -159,10 +163,12 @@ def _perform(
                     show = partial(progress.on_message, index)
                     await attempts.tasks[index].perform(live, options, show)
 
-        await upstream.prepare(config, {}, [folder])  # a missing key should not wait for an image
+        log_in = partial(upstream.prepare, config, {}, [folder])
+        await log_in(wait=False)  # a missing key should start nothing
         async with task_group() as tasks:
-            # The SDK is imported while the container starts.
-            importing = tasks.start_soon(blocking, lambda: unattended(config.task, **agent))
+            # The SDK is imported while the container and the binary start.
+            make_options = imports.uncollected()(partial(unattended, config.task, **agent))
+            importing = tasks.start_soon(blocking, make_options)
             await attempts.perform(attempt)
             importing.cancel()
 

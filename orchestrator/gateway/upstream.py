@@ -15,6 +15,7 @@ from functools import lru_cache, partial
 from pathlib import Path
 from urllib.parse import quote
 
+import anyio
 import httpcore2  # noqa: F401  (httpx2 would import it during the first request)
 import httpx2
 
@@ -55,10 +56,12 @@ async def prepare(
     config: SandboxConfig,
     variables: Mapping[str, str] | None = None,
     workspaces: Collection[Path | None] = (),
+    *,
+    wait: bool = True,
 ) -> None:
     """Do ahead of any run what would slow the first one. Raises ConfigError as `check` would."""
     async with aclosing(Upstream(config, lambda secret: None, workspaces)) as upstream:
-        await upstream.check(variables or {})
+        await upstream.check(variables or {}, wait=wait)
 
 
 class Upstream:
@@ -86,19 +89,26 @@ class Upstream:
         self._provider = self._provider or self._provider_for(self._program)
         return self._provider
 
-    async def check(self, variables: Mapping[str, str]) -> None:
-        """Prefer `variables` to the host's from now on. Raise ConfigError if none would work."""
-        wanted = choose(self._config, variables).provider
+    async def check(self, variables: Mapping[str, str], *, wait: bool = True) -> None:
+        """Prefer `variables` to the host's from now on. Raise ConfigError if none would work.
+
+        Unless it is to `wait`, the fetch of a login is only begun, and a later check tells its end.
+        """
+        chosen = choose(self._config, variables, self._workspaces)
+        wanted = chosen.provider
         if self._in_use not in (None, wanted):
             raise ConfigError(
                 f"This sandbox's provider is {self._in_use}, and these options ask for {wanted}. "
                 "Set gateway.provider, or use a sandbox for each."
             )
-        provider = self._provider_for({**self._program, **variables})
+        if (merged := {**self._program, **variables}) != variables:  # an earlier program gave more
+            chosen = choose(self._config, merged, self._workspaces)
+        provider = providers.make(self._settings, chosen, self._learn)
         if not settings_for(self._config).offline:
             self._added(provider)
             await self._transport(provider.base_url())
-            await provider.login()
+            with anyio.move_on_after(None if wait else 0):
+                await provider.login()
         self._program.update(variables)
         self._provider, self._in_use = provider, wanted
 

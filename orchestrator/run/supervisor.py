@@ -16,6 +16,7 @@ from typing import Any, TypeVar
 
 import anyio
 from anyio.abc import TaskStatus
+from anyio.lowlevel import checkpoint
 
 from orchestrator.agent.options.command import Command
 from orchestrator.errors import LimitError, OrchestratorError, SandboxError, Status
@@ -55,15 +56,21 @@ async def open_run(
     asked: RunRequest,
     command: Command | None = None,
     claim: Claim = no_pool,
+    *,
+    needs: Callable[[], runloop.Work[None]] = checkpoint,
 ) -> LiveRun:
-    """Start a run, or leave nothing but its record. Await this on the runs' loop."""
-    live: LiveRun = await runloop.start(Supervisor(await make_plan(asked, command), claim).run)
+    """Start a run, or leave nothing but its record. Await this on the runs' loop.
+
+    What it `needs`, such as a login, is awaited while its container starts, and may fail the start.
+    """
+    supervisor = Supervisor(await make_plan(asked, command), claim, needs)
+    live: LiveRun = await runloop.start(supervisor.run)
     return live
 
 
 class Supervisor:
-    def __init__(self, plan: Plan, claim: Claim) -> None:
-        self._plan, self._claim = plan, claim
+    def __init__(self, plan: Plan, claim: Claim, needs: Callable[[], runloop.Work[None]]) -> None:
+        self._plan, self._claim, self._needs = plan, claim, needs
         self._redactor = redactor_for(plan.config.policy)
         self._policy = Policy(plan.config.policy, plan.principal)
         self._life = Lifecycle()
@@ -83,13 +90,14 @@ class Supervisor:
         plan, claim = self._plan, self._claim
         tenant = plan.principal.tenant
         async with AsyncExitStack() as claims, task_group() as tasks:
-            beginning = tasks.start_soon(self._begin)
+            beginning, needed = tasks.start_soon(self._begin), tasks.start_soon(self._needs)
             starting: AbstractAsyncContextManager[BootedContainer] | None
             if not (starting := claim(lambda spare: spare.is_ready_for(tenant))):
                 scanning = tasks.start_soon(self._scan, claims)
                 order = Order(plan.config, tenant, _of(scanning), _of(beginning), plan.command)
                 starting = furnished(order, lambda: claim(lambda s: not s.container.workspace))
             async with starting as container:
+                await needed
                 with self._keeping_faults():
                     await self._serve(container, await beginning, task_status)
                 await self._save_last()

@@ -4,13 +4,16 @@ import logging
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from functools import partial
+from importlib import metadata
 from typing import TYPE_CHECKING, Any
 
+from orchestrator.agent.options.command import Command, translate
 from orchestrator.config.task import TaskSettings
 from orchestrator.environment.output import Output, shell
 from orchestrator.errors import OrchestratorError, Status
 from orchestrator.run.lifecycle import status_of
 from orchestrator.run.live import LiveRun
+from orchestrator.run.plan import RunRequest, attended
 from orchestrator.run.verification import Verification
 from orchestrator.tasks import in_thread
 
@@ -59,6 +62,28 @@ def unattended(task: TaskSettings, **options: Any) -> "ClaudeAgentOptions":
         mcp_servers=str(task.mcp_config) if task.mcp_config else {},
         **options,
     )
+
+
+def foreseen(asked: RunRequest, *, can_use_tool: bool) -> Command | None:
+    """What the SDK will make of `unattended`, so that the binary can start during its import.
+
+    It is only a guess: an agent that was started with any other command is dropped unused.
+    """
+    config, task = attended(asked.config, asked), asked.config.task
+    # These need the files first or, for the user's own, would be looked for and reported twice.
+    if asked.resume or task.setup or task.mcp_config or config.user_settings:
+        return None
+    arguments = [
+        *("--output-format", "stream-json", "--verbose"),
+        *([f"--max-turns={task.max_turns}"] if task.max_turns else []),
+        "--disallowedTools=AskUserQuestion",
+        *([f"--model={task.model}"] if task.model else []),
+        *(["--permission-prompt-tool=stdio"] if can_use_tool else []),
+        *("--permission-mode=bypassPermissions", "--input-format", "stream-json"),
+    ]
+    sdk = metadata.version("claude-agent-sdk")
+    variables = {"CLAUDE_CODE_ENTRYPOINT": "sdk-py", "CLAUDE_AGENT_SDK_VERSION": sdk}
+    return translate(arguments, variables, asked.folder, config)
 
 
 class RunTask:
