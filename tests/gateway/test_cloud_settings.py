@@ -88,7 +88,8 @@ def test_saved_settings_in_the_workspace_run_nothing(command, cli, tmp_path, mon
     (tasks := tmp_path / "tasks.jsonl").write_text('{"id": "a", "prompt": "Go", "workspace": "."}')
     done = cli(command, *([tasks] if command == "batch" else ["--workspace", tmp_path, "Go"]))
     assert "part of the workspace" in done.stderr and not (tmp_path / "ran").exists()
-    cli("run", "Go")
+    tasks.write_text('{"id": "b", "prompt": "Go"}')
+    cli("batch", tasks)  # with no engine, `run` would fail without waiting for the login
     assert (tmp_path / "ran").exists()
 
 
