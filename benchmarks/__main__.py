@@ -7,6 +7,7 @@ NAMES = (
     "start",
     "growth",
     "neighbours",
+    "command",
     "checkpoints",
     "density",
     "policy",
