@@ -3,7 +3,7 @@ BIN := .venv/bin
 # Nothing here may see the developer's own model key.
 CLEAN := env $(addprefix -u ,$(filter ANTHROPIC_% CLAUDE%,$(.VARIABLES)))
 
-.PHONY: demo test test-fast test-package test-kubernetes test-bubblewrap test-engines lint bench soak fuzz seccomp docs install engine test-engine
+.PHONY: demo test test-fast test-package test-kubernetes test-bubblewrap test-engines lint bench soak fuzz seccomp docs pictures install engine test-engine
 
 demo: .venv/installed
 	@$(CLEAN) scripts/demo
@@ -46,7 +46,10 @@ seccomp: .venv/installed
 	$(BIN)/python seccomp/build.py
 
 docs: .venv/installed
-	$(BIN)/python scripts/write_reference.py
+	$(BIN)/python -m scripts.write_reference
+
+pictures: engine
+	@$(CLEAN) $(BIN)/python -m scripts.draw_pictures
 
 install: .venv/installed
 

@@ -5,6 +5,9 @@ import sys
 
 NAMES = (
     "start",
+    "growth",
+    "neighbours",
+    "command",
     "checkpoints",
     "density",
     "policy",

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 
 import anyio
 import httpx2
-from anyio.lowlevel import checkpoint_if_cancelled
+from anyio.lowlevel import checkpoint, checkpoint_if_cancelled
 
 from orchestrator.config.root import SandboxConfig
 from orchestrator.egress.http import ClientGone, Exchange
@@ -31,11 +31,14 @@ from orchestrator.guard.model import routes
 from orchestrator.guard.model.caps import MICRO
 from orchestrator.guard.model.ids import plain
 from orchestrator.guard.model.known import Json
+from orchestrator.guard.model.memory import Memory
 from orchestrator.guard.model.meter import Meter
 from orchestrator.guard.model.prefixes import Prefixes
 from orchestrator.guard.model.prices import Prices
 from orchestrator.guard.model.quote import Quote
-from orchestrator.guard.model.screen import DOCUMENTS, Screened, encoded, limited, screen
+from orchestrator.guard.model.screen import Screened, limited, screen
+from orchestrator.guard.model.walk import DOCUMENTS
+from orchestrator.guard.strict_json import encoded
 from orchestrator.guard.verdict import Denied
 from orchestrator.records.caps import CapReached
 from orchestrator.records.run import Run
@@ -66,6 +69,7 @@ class RunParts:
         self.settings, self.trail = config.gateway, run.trail
         self.intake = Intake(config.gateway.request_size, memory)
         self.prices, self.prefixes = Prices(config.budget.prices), Prefixes()
+        self.screened = Memory()
         self.purse = Purse(config.budget, run)
         self.upstream = Upstream(config, run.trail.conceal, [workspace])
         self.trouble = Trouble(self.upstream, run.id)
@@ -76,12 +80,14 @@ class ModelCall:
     def __init__(self, run: RunParts, exchange: Exchange, number: int) -> None:
         self._run, self._exchange, self._number = run, exchange, number
         self._model: str | None = None
+        self._provider_name: str | None = None
         self.sent = self._has_no_counter = False
 
     async def make(self) -> None:
         run, exchange = self._run, self._exchange
         # An agent's start can change the run's provider. This request keeps the one that read it.
         self._provider = provider = run.upstream.provider
+        self._provider_name = provider.name
         self._route = provider.route(exchange.method, exchange.target)
         self._headers = routes.passed_on(exchange.headers)
         self._ids = provider.ids([model for models in run.named for model in models])
@@ -99,7 +105,7 @@ class ModelCall:
         name, count = "", None
         if deck := self._run.deck:
             name, count = await self._run.intake.aside(partial(deck.count, quote.request.data))
-        self.record("allow", "it passed screening", **_left_out(quote))
+        self.record("allow", "it passed screening", counting=True, **_left_out(quote))
         if count is not None:
             await self._exchange.respond_json(200, dict.fromkeys(_COUNT_KEYS, count))
         elif (count := _count_in((await self._send(quote, None)).message)) and deck:
@@ -150,6 +156,7 @@ class ModelCall:
             request=self._number,
             method=self._exchange.method[:16],
             path=self._exchange.target[:256],
+            provider=self._provider_name,
             model=self._model,
             decision=decision,
             reason=reason,
@@ -169,6 +176,7 @@ class ModelCall:
                 context=repr(betas).encode(),
                 ids=self._ids,
                 documents=documents,
+                memory=run.screened,
             ),
         )
         self._model = request.model
@@ -250,6 +258,7 @@ class ModelCall:
         async with background(*beside):
             try:
                 await relay.run(self._post(self._route, quote.request), self._provider)
+                await checkpoint()  # the reply's end leaves first, so the agent need not wait
             finally:
                 if clearance:
                     self._charge(clearance, meter, relay)

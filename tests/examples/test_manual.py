@@ -9,10 +9,12 @@ import subprocess
 import sys
 from pathlib import Path
 
+import claude_agent_sdk
 import click
 import pytest
 
-from orchestrator import SandboxConfig
+import orchestrator
+from orchestrator import SandboxConfig, testing
 from orchestrator.cli import main
 from scripts import write_reference
 from tests.support.agents import bash
@@ -20,7 +22,9 @@ from tests.support.forges import GitHub
 from tests.support.terminals import User
 
 ROOT = Path(__file__).parents[2]
-PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/**/*.md"))]
+# These need a project of their own: see test_jobs.py, and scripts/follow_tutorial.py.
+FOLLOWED = [ROOT / f"docs/{name}.md" for name in "tutorial project database cloud service".split()]  # noqa: SIM905
 # These change the machine or need a registry, so their arguments are checked but they are not run.
 SET_UP = re.compile(r"orchestrator (engine|image) ")
 
@@ -34,9 +38,13 @@ def commands(page):
     return re.findall(r"(?m)^(?:\$ )?(orchestrator .*)", text)
 
 
-def each(find):
-    found = [(page, find(page)) for page in PAGES]
-    return [pytest.param(page, id=page.name) for page, things in found if things]
+def name_of(page):
+    return str(page.relative_to(ROOT))
+
+
+def each(find, but=()):
+    found = [(page, find(page)) for page in PAGES if page not in but]
+    return [pytest.param(page, id=name_of(page)) for page, things in found if things]
 
 
 @pytest.fixture
@@ -45,7 +53,9 @@ def project(script, tmp_path, monkeypatch):
     script(bash("sed -i 's/1000/100/' prices.py; echo more >> notes.txt"), "Done", "Done again")
     folder = tmp_path / "project"
     shutil.copytree(ROOT / "examples/demo/repo", folder / "repo")
-    (folder / "tasks.jsonl").write_text("".join(blocks(ROOT / "docs/scaling.md", "jsonl")))
+    (folder / "tasks.jsonl").write_text(
+        "".join(blocks(ROOT / "docs/reference/scaling.md", "jsonl"))
+    )
     monkeypatch.chdir(folder)
     monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
     return folder
@@ -77,7 +87,7 @@ def test_settings_and_data(page, tmp_path):
 
 
 @pytest.mark.engine
-@pytest.mark.parametrize("page", each(lambda page: blocks(page, "python")))
+@pytest.mark.parametrize("page", each(lambda page: blocks(page, "python"), but=FOLLOWED))
 def test_programs(page, project):
     for block in blocks(page, "python"):
         (project / "test_it.py").write_text(block)
@@ -87,7 +97,7 @@ def test_programs(page, project):
 
 
 @pytest.mark.engine
-@pytest.mark.parametrize("page", each(commands))
+@pytest.mark.parametrize("page", each(commands, but=FOLLOWED))
 def test_commands(page, project, state_folder, forge):
     (project / "config.toml").write_text("".join(blocks(page, "toml")[:1]))
     for line in commands(page):
@@ -115,10 +125,31 @@ def test_commands(page, project, state_folder, forge):
         run("sh", "-c", line)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def anchors(page):
+    """As GitHub makes them from headings."""
+    headings = re.findall(r"(?m)^#+ (.*)", re.sub(r"(?ms)^```.*?^```", "", page.read_text()))
+    return [re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings]
+
+
+def leads_somewhere(page, link):
+    path, _, anchor = link.partition("#")
+    target = page.parent / (path or page.name)
+    return target.exists() and (not anchor or anchor in anchors(target))
+
+
+@pytest.mark.parametrize("page", PAGES, ids=name_of)
 def test_links(page):
-    targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text())
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    links = re.findall(r"\]\((?!https?:)([^)]+)", page.read_text())
+    assert [link for link in links if not leads_somewhere(page, link)] == []
+
+
+def test_every_page_is_linked_from_another():
+    linked = {
+        (page.parent / link).resolve()
+        for page in PAGES
+        for link in re.findall(r"\]\(([^)#]+\.md)", page.read_text())
+    }
+    assert {*PAGES} - linked <= {ROOT / "README.md"}
 
 
 def test_the_reading_order_has_every_guard():
@@ -126,6 +157,16 @@ def test_the_reading_order_has_every_guard():
     guards = [str(file.relative_to(ROOT)) for file in ROOT.glob("orchestrator/guard/**/[!_]*.py")]
     assert guards
     assert [guard for guard in guards if guard not in order] == []
+
+
+def test_the_types_that_users_are_given_can_be_imported():
+    given = re.findall(
+        r"(?m)(?:\) -> |\) as |^- `\w+: )([^`]*)`", (ROOT / "docs/api.md").read_text()
+    )
+    source = "".join(file.read_text() for file in ROOT.glob("orchestrator/**/*.py"))
+    ours = {*re.findall(r"(?m)^class (\w+)", source)} & {*re.findall(r"\w+", " ".join(given))}
+    assert {"Isolation", "TaskResult"} < ours
+    assert ours - {*orchestrator.__all__, *testing.__all__, *claude_agent_sdk.__all__} == set()
 
 
 def test_the_reference_is_current():

@@ -11,8 +11,8 @@ from urllib.parse import quote, unquote
 
 from orchestrator.guard.model.known import Json
 from orchestrator.guard.model.routes import ModelRoute, not_served
-from orchestrator.guard.model.screen import Screened, encoded
-from orchestrator.guard.strict_json import parse_object
+from orchestrator.guard.model.screen import Screened
+from orchestrator.guard.strict_json import encoded, parse_object
 from orchestrator.guard.verdict import Denied
 
 _ID = r"(?P<model>[A-Za-z0-9_.:@%-]{1,768})"
@@ -24,6 +24,7 @@ _GEOGRAPHY = re.compile(r"^[a-z-]+\.(?=anthropic\.)")
 
 def bedrock_route(method: str, target: str) -> ModelRoute:
     if method == "GET" and target.startswith("/inference-profiles"):
+        # The binary would take any profile that it found, and so choose the geography.
         raise Denied("inference profiles are not listed.", by="lookup")  # the binary does without
     if method != "POST" or not (found := _BEDROCK.fullmatch(target)):
         raise not_served(method, target, "a model's invoke and count-tokens")
