@@ -56,8 +56,8 @@ class Arms:
         options = self._options(cwd=self.workspace, env=env)
         return await self._timed(claude_agent_sdk.query(prompt=prompt, options=options))
 
-    async def recipe(self, runtime, prompt):
-        options = self._options(cli_path=self.wrappers[runtime])
+    async def recipe(self, runtime, prompt, **more):
+        options = self._options(cli_path=self.wrappers[runtime], **more)
         return await self._timed(claude_agent_sdk.query(prompt=prompt, options=options))
 
     async def cold(self, runtime, prompt, backend="docker"):
@@ -113,7 +113,15 @@ def plan(arms):
         for table, ours, target in [(start, "Cold", 1.1), (long, "Sandbox", 1.15)]:
             table[f"Recipe, {name}"] = (bind(arms.recipe, runtime), {})
             table[f"{ours}, {name}"] = (bind(arms.cold, runtime), {f"Recipe, {name}": target})
+    # The floor: what the binary and the SDK take to show a host each call and the conversation.
+    hooks = {"PreToolUse": [claude_agent_sdk.HookMatcher(hooks=[no_opinion])]}
+    watched = bind(arms.recipe, "runc", hooks=hooks, extra_args={"session-mirror": None})
+    long["Recipe with an empty hook and a transcript, runc"] = (watched, {"Recipe, runc": ""})
     return start, long
+
+
+async def no_opinion(*_):
+    return {}
 
 
 async def measure(arms, prompt, figure, rounds):
@@ -153,7 +161,7 @@ async def main(arguments):
             report("Time to the first model request", start, times)
             if arguments.chart:
                 Path(arguments.chart).write_text(chart.bars(times))
-            times = await measure(long, "LONG", 1, 2 if arguments.quick else 7)
+            times = await measure(long, "LONG", 1, 2 if arguments.quick else 9)
             report("A task of 50 tool calls, to its result", long, times)
 
 

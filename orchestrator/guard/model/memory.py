@@ -7,7 +7,6 @@ A tally covers new bytes only if all of these hold:
 """
 
 from collections.abc import Collection, Iterable
-from itertools import accumulate
 from typing import NamedTuple
 
 from orchestrator.guard.model.tally import Tally
@@ -15,16 +14,22 @@ from orchestrator.guard.strict_json import MAX_VALUES, most_values, parse_object
 
 # What may follow the part of each list that is cut out. The last message is always read.
 LISTS = {"messages": (b",{",), "tools": (b",{", b"],", b"]}")}
-ROOM = 2**20  # bytes for one run: enough for some twenty conversations at once
+ROOM = 2**20  # bytes for one run: enough for some thirty conversations at once
 
 _LEAST_WEIGHT = 8192
 
 
 class _Kept(NamedTuple):
+    name: str
     size: int
     digest: bytes
     weight: int
     tally: Tally
+
+    @classmethod
+    def of(cls, stop: Tally) -> "_Kept":
+        weight = _LEAST_WEIGHT + stop.found.input.weight()
+        return cls(stop.name, stop.size, stop.spelling.digest(), weight, stop)
 
 
 class Memory:
@@ -50,33 +55,33 @@ class Memory:
         return rest, tallies, commas + sum(tally.text for tally in tallies.values())
 
     def keep(self, tallies: Iterable[Tally]) -> None:
-        new = [
-            _Kept(
-                stop.size, stop.spelling.digest(), _LEAST_WEIGHT + stop.found.input.weight(), stop
-            )
-            for tally in tallies
-            for stop in tally.stops
-        ]
+        new = [_Kept.of(stop) for tally in tallies for stop in tally.stops]
         self._renew([each for each in new if each.weight < ROOM // 8], instead_of=new)
 
     def _longest(self, data: bytes, start: int, empty: Tally) -> Tally | None:
         """One pass over the bytes, however many tallies there are."""
+        name, ends = empty.name, LISTS[empty.name]
         spelling, done, found = empty.spelling.copy(), start, []
-        for each in sorted(self._kept, key=lambda each: each.size):
-            end = start + each.size
-            if each.tally.name == empty.name and data.startswith(LISTS[empty.name], end):
-                spelling.update(memoryview(data)[done:end])
-                done = end
-                if spelling.digest() == each.digest:
-                    found.append(each)
+        fitting = [
+            e for e in self._kept if e.name == name and data.startswith(ends, start + e.size)
+        ]
+        for each in sorted(fitting, key=lambda each: each.size):
+            spelling.update(memoryview(data)[done : start + each.size])
+            done = start + each.size
+            if spelling.digest() == each.digest:
+                found.append(each)
+        if not found:
+            return None
         self._renew(found[-1:], instead_of=found)
-        return found[-1].tally if found else None
+        return found[-1].tally
 
     def _renew(self, new: list[_Kept], instead_of: Collection[_Kept]) -> None:
         gone = {each.digest for each in instead_of}
         kept = new + [each for each in self._kept if each.digest not in gone]
-        totals = accumulate(each.weight for each in kept)
-        self._kept = tuple(each for each, total in zip(kept, totals, strict=True) if total <= ROOM)
+        weight = sum([each.weight for each in kept])
+        while weight > ROOM:
+            weight -= kept.pop().weight
+        self._kept = tuple(kept)
 
 
 def _opens_field(start: bytes, name: str) -> bool:

@@ -89,7 +89,7 @@ class Tally:
             (meaning,) = unmarked([item])
         digest = hashlib.sha256(self.marks[-1].digest + spelt(meaning)).digest()
         self.marks = (*self.marks[-MARKS:], Mark(digest, self.text + self.found.input.media))
-        if to_come < STOPS:
+        if to_come < STOPS and (to_come or self.name == "tools"):  # the last message will change
             self.stops.append(self.copy())
 
     def copy(self) -> "Tally":
