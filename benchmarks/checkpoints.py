@@ -45,7 +45,7 @@ async def task(model, workspace, runtime, checkpoints, prompt):
                     ended = time.monotonic()
     model.requests.clear()  # or each round would be slower than the last
     assert len((await box.changes()).files) == CALLS
-    return [ended - began]
+    return ended - began
 
 
 async def main(arguments):
@@ -63,7 +63,7 @@ async def main(arguments):
                 f"With checkpoints, {label}": (functools.partial(arm, True), {without: 1.05}),
             }
             arms |= pair
-            times |= await measure(pair, "Go", 0, 2 if arguments.quick else rounds)
+            times |= await measure(pair, 2 if arguments.quick else rounds)
         report("50 calls that each write a file", arms, times)
 
 

@@ -5,6 +5,7 @@ Each round runs every arm once, in a shuffled order, so that a slow spell falls 
 
 import argparse
 import asyncio
+import contextlib
 import functools
 import os
 import random
@@ -20,12 +21,12 @@ from claude_agent_sdk import ClaudeAgentOptions
 
 import orchestrator
 from benchmarks import chart, recipe
-from benchmarks.setting import clean_state
+from benchmarks.setting import clean_state, model_apart
 from orchestrator import SandboxConfig, SandboxPool
-from orchestrator.testing import ScriptedModel, ToolUse
+from orchestrator.testing import ScriptedModel
 
 REPO = Path(__file__).parents[1] / "examples/demo/repo"
-LONG = [*(ToolUse("Bash", {"command": f"echo {number}"}) for number in range(50)), "Done"]
+LONG = '[ToolUse("Bash", {"command": f"echo {n}"}) for n in range(50)] + ["Done"]'
 RULES = [
     {"tool": "Bash", "match": {"command": f"tool{n} *"}, "decision": "deny"} for n in range(20)
 ]
@@ -33,7 +34,7 @@ IDLE_SECONDS = {"runc": 1, "runsc": 2}  # for a pool's binary to finish starting
 
 
 class Arms:
-    """Each method runs one task, and returns when it began and when its result came."""
+    """Each method runs one task, and returns how long it took."""
 
     def __init__(self, folder, model, socket):
         self.model = model
@@ -87,14 +88,18 @@ class Arms:
         return SandboxConfig(runtime=runtime, policy={"rules": RULES})
 
     async def _timed(self, messages):
-        self.model.requests.clear()
+        """To the first request if the model is in this process, and else to the result."""
+        requests = self.model.requests if self.model else []
+        requests.clear()
         began = time.monotonic()
         async for message in messages:
             if isinstance(message, claude_agent_sdk.ResultMessage):
                 assert message.result == "Done", message
                 ended = time.monotonic()
-        assert "Run the tests before" in str(self.model.requests[0].body)
-        return self.model.requests[0].received_at - began, ended - began
+        if self.model:
+            assert "Run the tests before" in str(requests[0].body)
+            ended = requests[0].received_at
+        return ended - began
 
 
 def plan(arms):
@@ -124,13 +129,13 @@ async def no_opinion(*_):
     return {}
 
 
-async def measure(arms, prompt, figure, rounds):
+async def measure(arms, rounds):
     times, order = {label: [] for label in arms}, list(arms)
     shuffle = random.Random(0).shuffle
     for round_ in range(1 + rounds):  # the first only fills caches
         shuffle(order)
         for label in order:
-            measured = (await arms[label][0](prompt))[figure]
+            measured = await arms[label][0]("Go")
             await asyncio.sleep(0.2)  # the engine tidies up after a container has gone
             if round_:
                 times[label].append(measured)
@@ -148,21 +153,26 @@ def report(title, arms, times):
     print(flush=True)
 
 
-async def main(arguments):
-    with (
-        tempfile.TemporaryDirectory() as name,
-        ScriptedModel(["Done"], branches={"LONG": LONG}) as model,
-    ):
-        os.environ.update(model.environment)
-        port = int(model.url.rpartition(":")[2])
+@contextlib.asynccontextmanager
+async def arms_for(model):
+    port = int(os.environ["ANTHROPIC_BASE_URL"].rpartition(":")[2])
+    with tempfile.TemporaryDirectory() as name:
         async with recipe.model_socket(Path(name, "model.sock"), port) as socket:
-            start, long = plan(Arms(Path(name), model, socket))
-            times = await measure(start, "Go", 0, 2 if arguments.quick else 15)
-            report("Time to the first model request", start, times)
-            if arguments.chart:
-                Path(arguments.chart).write_text(chart.bars(times))
-            times = await measure(long, "LONG", 1, 2 if arguments.quick else 9)
-            report("A task of 50 tool calls, to its result", long, times)
+            yield Arms(Path(name), model, socket)
+
+
+async def main(arguments):
+    with ScriptedModel(["Done"]) as model:
+        os.environ.update(model.environment)
+        async with arms_for(model) as arms:
+            times = await measure(start := plan(arms)[0], 2 if arguments.quick else 15)
+    report("Time to the first model request", start, times)
+    if arguments.chart:
+        Path(arguments.chart).write_text(chart.bars(times))
+    with model_apart(LONG):  # or its threads would take turns with the gateway
+        async with arms_for(None) as arms:
+            times = await measure(long := plan(arms)[1], 2 if arguments.quick else 9)
+    report("A task of 50 tool calls, to its result", long, times)
 
 
 if __name__ == "__main__":
