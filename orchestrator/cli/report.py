@@ -40,12 +40,13 @@ def report(config: SandboxConfig, run: str, file: Path | None) -> None:
     else:
         from orchestrator.records.runs import RunStore
         from orchestrator.report.attempts import compared
-        from orchestrator.report.run import run_report
+        from orchestrator.report.run import receipt_of, run_report
         from orchestrator.workspace.changes import changes_of
 
         record = (store := RunStore(config.records)).find(run)
         _write(run_report(record, compared(record, store)), file, record.folder / "report.html")
-        changes_of(record)  # the page shows any damage, and this makes it an error too
+        changes_of(record)  # the page shows any damage, and these make it an error too
+        receipt_of(record)
 
 
 def _write(page: str, chosen: Path | None, usual: Path) -> None:

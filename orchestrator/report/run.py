@@ -51,6 +51,12 @@ def run_report(run: RunRecord, attempts: Sequence[Row] = ()) -> str:
         *_verification(activity, changes),
         *_warnings(activity, changes),
     ]
+    try:
+        stated = receipt_of(run) if sealed else []
+    except OrchestratorError as error:
+        stated = []
+        if audit.allowed:  # else that is said already
+            points.append(Point("bad", f"It can have no receipt. {error}"))
     return render(
         "run.html",
         run=run,
@@ -60,19 +66,16 @@ def run_report(run: RunRecord, attempts: Sequence[Row] = ()) -> str:
         headline=_headline(run, changes, {point.tone for point in points}),
         points=points,
         attempts=attempts,
-        receipt=_receipt(run) if audit.by == "complete" and sealed else [],
+        receipt=stated,
         logs=[(name, logs.in_brief(text, _LOG_SHOWN)) for name, text in logs.read(run.folder)],
         files=lay_out(changes),
         max_files=MAX_FILES,
     )
 
 
-def _receipt(run: RunRecord) -> list[tuple[str, str]]:
-    """Empty if `receipt` would refuse, as it does when an earlier run's trail is damaged."""
-    try:
-        return receipt.in_words(receipt.statement(run))
-    except OrchestratorError:
-        return []
+def receipt_of(run: RunRecord) -> list[tuple[str, str]]:
+    """Empty until it has ended. Raises if its trail, or that of an earlier run, is damaged."""
+    return receipt.in_words(receipt.statement(run)) if run.audit_hash and run.patch_sha256 else []
 
 
 def _headline(run: RunRecord, changes: Changes, tones: set[str]) -> Point:

@@ -213,6 +213,10 @@ def wrong_answers(state, path, harm):
     restore(state)
     harm(state.home / path)
     for question, answer in answers(state, names).items():
+        # The receipt of a run that resumes a removed one says so. The rest of its report stands.
+        page, _, receipt = answer.out.partition('id="receipt"')
+        if "1 removed run" in receipt and expected[names][question].out.startswith(page):
+            continue
         if answer != expected[names][question] and not answer.says_what_to_do:
             yield f"{path}: {question}: {answer}"
     if command("spend").code:  # nothing but the database and its witness stop it
