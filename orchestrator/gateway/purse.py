@@ -141,11 +141,8 @@ class Purse:
             with anyio.CancelScope(deadline=self._charged_at + _GATHER_SECONDS):
                 await self._closing.wait()
         finally:
-            due, self._uncharged, self._charged_at = (
-                self._uncharged,
-                Counter(),
-                anyio.current_time(),
-            )
+            due, self._uncharged = self._uncharged, Counter()
+            self._charged_at = anyio.current_time()
             for accounts, cost in due.items():
                 await self._write(partial(self._ledger.charge, accounts, cost))
 

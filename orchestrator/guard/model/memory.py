@@ -20,8 +20,6 @@ _LEAST_WEIGHT = 8192
 
 
 class _Kept(NamedTuple):
-    name: str
-    size: int
     digest: bytes
     weight: int
     tally: Tally
@@ -29,7 +27,7 @@ class _Kept(NamedTuple):
     @classmethod
     def of(cls, stop: Tally) -> "_Kept":
         weight = _LEAST_WEIGHT + stop.found.input.weight()
-        return cls(stop.name, stop.size, stop.spelling.digest(), weight, stop)
+        return cls(stop.spelling.digest(), weight, stop)
 
 
 class Memory:
@@ -60,16 +58,13 @@ class Memory:
 
     def _longest(self, data: bytes, start: int, empty: Tally) -> Tally | None:
         """One pass over the bytes, however many tallies there are."""
-        name, ends = empty.name, LISTS[empty.name]
-        spelling, done, found = empty.spelling.copy(), start, []
-        fitting = [
-            e for e in self._kept if e.name == name and data.startswith(ends, start + e.size)
-        ]
-        for each in sorted(fitting, key=lambda each: each.size):
-            spelling.update(memoryview(data)[done : start + each.size])
-            done = start + each.size
-            if spelling.digest() == each.digest:
-                found.append(each)
+        ends, spelling, done, found = LISTS[empty.name], empty.spelling.copy(), start, []
+        for each in sorted(self._kept, key=lambda each: each.tally.size):
+            if each.tally.name == empty.name and data.startswith(ends, start + each.tally.size):
+                spelling.update(memoryview(data)[done : start + each.tally.size])
+                done = start + each.tally.size
+                if spelling.digest() == each.digest:
+                    found.append(each)
         if not found:
             return None
         self._renew(found[-1:], instead_of=found)
