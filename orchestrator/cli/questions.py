@@ -140,9 +140,7 @@ async def _on_screen(terminal: Terminal, question: _Question) -> str:
         place = f"(page {count} of {len(pages)}) " * (len(pages) > 1)
         heading = f"\x1b[2J\x1b[H\x1b[7m The host asks {place}\x1b[0m"
         await terminal.show("\r\n".join([heading, "", *subject, *page, "", *menu, "", ""]))
-        while (answer := await _line(terminal, "Allow it? Type one, and Enter: ")) not in choices:
-            pass
-        if answer in _REFUSING:
+        if (answer := await _choice(terminal, choices)) in _REFUSING:
             break
     return answer
 
@@ -151,14 +149,20 @@ def _rows(text: str, width: int) -> list[str]:
     return [line[at : at + width] for line in text.split("\n") for at in range(0, len(line), width)]
 
 
-async def _line(terminal: Terminal, prompt: str) -> str:
-    """Ctrl-C is "n"."""
-    typed = ""
+async def _choice(terminal: Terminal, choices: Mapping[str, str]) -> str:
+    """The first line that is one of them. Ctrl-C is "n"."""
+    line = unfinished = ""
     while True:
-        line = ""
+        await terminal.show(f"\r\x1b[KAllow it? Type one, and Enter: {line}")
+        typed = unfinished + (await terminal.keys()).decode("ascii", errors="ignore")
+        # A sequence at the end may go on in the next read.
+        unfinished = "".join(s[0] for s in _SEQUENCE.finditer(typed) if s.end() == len(typed))
         for key in _SEQUENCE.sub("", typed):
-            if key in "\r\n\x03":
-                return "n" if key == "\x03" else line.lower()
-            line = line[:-1] if key in "\b\x7f" else (line + key * key.isalnum())[:20]
-        await terminal.show(f"\r\x1b[K{prompt}{line}")
-        typed = typed[-4096:] + (await terminal.keys()).decode("ascii", errors="ignore")
+            if key == "\x03":
+                return "n"
+            if key not in "\r\n":
+                line = line[:-1] if key in "\b\x7f" else (line + key.lower() * key.isalnum())[:20]
+            elif line in choices:
+                return line
+            else:
+                line = ""
