@@ -27,6 +27,7 @@ from orchestrator.errors import LimitError
 
 ALLOWANCE = 8 * MIB
 PATIENCE = 20.0  # seconds; Claude Code waits 60 for a hook
+_LAST_WORDS_SECONDS = 1  # for the program to deal with a run's last message, or its error
 _POLL_SECONDS = 0.02  # room is given back on any thread, where no event may be set
 
 
@@ -52,7 +53,7 @@ class MemoryShare:
     def __init__(self, limits: Limits) -> None:
         self._on_stop: Callable[[LimitError], None] | None = None
         self._limit = limits.host_memory or max(GIB, 16 * limits.message, 4 * limits.output)
-        self._small = self._most = 0
+        self._small = self._large = 0
         self._closed = False
         self._stopped: str | None = None
 
@@ -66,9 +67,8 @@ class MemoryShare:
             self._closed = True
             _budget.taken.pop(self, 0)
         self._on_stop = None  # or a message that the program keeps would keep the whole run
-        if self._most > self._limit // 16:
-            # The error that ended its run may keep the last of it, in a cycle of references.
-            threading.Timer(1, gc.collect).start()
+        if self._large > self._limit // 16:
+            threading.Timer(_LAST_WORDS_SECONDS, self._collect).start()
 
     def exchange(self, old: _Parts, size: int) -> _Parts | None:
         """Take `size` bytes in place of `old`, if there is room for them."""
@@ -80,10 +80,10 @@ class MemoryShare:
                 if more > 0 and not self._has_room(more):
                     return None
                 _budget.taken[self] += more
-                self._most = max(self._most, _budget.taken[self])
                 if _budget.taken[self] <= 0:  # less, in a forked child
                     del _budget.taken[self]
             self._small += new.allowance - old.allowance
+            self._large += more
             return new
 
     async def wait(self, more: int, waited: float) -> None:
@@ -105,6 +105,14 @@ class MemoryShare:
                     hoarder = max(others, key=others.__getitem__)
                     hoarder._stop(f"held {most // MIB:,} MiB", "while others waited", limit)
         await anyio.sleep(_POLL_SECONDS)
+
+    def _collect(self) -> None:
+        """The error that ended its run may keep its last messages, in a cycle of references.
+
+        A collection stalls every sandbox, so there is none if they have gone by themselves.
+        """
+        if self._large > self._limit // 16:
+            gc.collect()
 
     def _has_room(self, more: int) -> bool:
         wanted = _budget.taken[self] + more

@@ -9,7 +9,9 @@ import ctypes
 import gc
 import os
 import re
+import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -131,6 +133,35 @@ async def test_the_host_outlasts(attack, monkeypatch, script):
     assert growth < bound_mib(budget // 2, 1)
     assert worst < LONGEST_STALL
     assert not memory._budget.taken
+
+
+@pytest.mark.parametrize(
+    "attack",
+    ["agent_endless_line", "agent_too_many_values", "agent_largest_of_everything_at_once"],
+)
+async def test_little_is_left_in_cycles_that_the_budget_does_not_count(attack, monkeypatch, script):
+    """That count decides whether the end of a run is followed by a garbage collection."""
+    script()
+    shares, close = [], memory.MemoryShare.close
+    monkeypatch.setattr(memory.MemoryShare, "close", lambda s: (shares.append(s), close(s)))
+    monkeypatch.setattr(memory.MemoryShare, "_collect", lambda _: None)
+    budget = BUDGET if ENDINGS[attack][1] == "limits.host_memory" else max(BUDGET, 2**29)
+    hand_over(monkeypatch, attack)
+    gc.collect()
+    gc.disable()
+    try:
+        with suppress(OrchestratorError):
+            await converse(shrunk(120, budget))
+        counted = sum(share._large for share in shares)
+        gc.set_debug(gc.DEBUG_SAVEALL)
+        gc.collect()
+        left = {id(each): each for each in [*gc.garbage, *gc.get_referents(*gc.garbage)]}
+        assert shares
+        assert sum(map(sys.getsizeof, left.values())) < counted + MESSAGE // 2
+    finally:
+        gc.set_debug(0)
+        gc.garbage.clear()
+        gc.enable()
 
 
 @pytest.mark.parametrize("attack", ["agent_hoards", "agent_largest_of_everything_at_once"])

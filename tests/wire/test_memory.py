@@ -2,8 +2,10 @@
 
 import asyncio
 import copy
+import gc
 import random
 import threading
+import weakref
 from contextlib import ExitStack
 
 import pytest
@@ -188,6 +190,28 @@ async def test_a_message_counts_at_its_real_size_while_it_is_kept():
         assert copy.deepcopy(kept) == kept
         kept.clear()
         assert held() == 0
+
+
+@pytest.mark.parametrize("in_a_cycle", [True, False])
+async def test_garbage_is_collected_at_the_end_only_if_messages_are_left(in_a_cycle, monkeypatch):
+    timers = []
+    monkeypatch.setattr(threading.Timer, "start", lambda timer: timers.append(timer))
+    line = """print('{"a": "%s"}' % ('x' * 20 * 2**20))"""
+    async with local_guest(limits=LIMITS) as guest:
+        agent = AgentProcess(await guest.spawn([guest.python, "-c", line]), GIB, print)
+        kept = [message async for message, _ in agent.messages()]
+    gc.disable()
+    try:
+        message, full_collections = weakref.ref(kept[0]), gc.get_stats()[2]["collections"]
+        kept += [kept] * in_a_cycle
+        del kept
+        assert bool(message()) == in_a_cycle
+        for timer in timers:
+            timer.function()
+        assert message() is None
+        assert gc.get_stats()[2]["collections"] == full_collections + in_a_cycle
+    finally:
+        gc.enable()
 
 
 async def test_a_large_model_request_waits_unsent_while_small_ones_pass(provider, full):  # noqa: F811
