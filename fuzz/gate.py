@@ -8,6 +8,7 @@ import anyio
 
 from orchestrator.config.limits import Limits
 from orchestrator.config.policy import PolicySettings
+from orchestrator.guard import long_json
 from orchestrator.guard.gate import actions
 from orchestrator.guard.gate.machine import Gate
 from orchestrator.guard.gate.permissions import Permissions
@@ -16,6 +17,7 @@ from orchestrator.guard.policy.redaction import Redactor
 from orchestrator.guard.strict_json import parse_object
 from orchestrator.policy.policy import Policy
 from orchestrator.principal import Principal
+from orchestrator.tasks import paced
 
 ALLOWED = {"id": "open"}
 HOOKS = {"PreToolUse": [{"hookCallbackIds": ["hook_0"]}]}
@@ -71,6 +73,8 @@ async def _play(requests):
                     due += guard.from_program(response(asked["request_id"], answer))
                 case actions.AskPolicy(call):
                     due += guard.done(action, await _POLICY.decide(call))
+                case actions.Digest(input):
+                    due += guard.done(action, await paced(long_json.digest(input)))
                 case actions.GateStep():
                     due += guard.done(action)
                 case _:

@@ -18,13 +18,15 @@ from orchestrator.agent.outbox import Outbox
 from orchestrator.agent.process import AgentExited, AgentProcess, StderrCallback
 from orchestrator.config.limits import Limits
 from orchestrator.errors import ConfigError, OrchestratorError
+from orchestrator.guard import long_json
 from orchestrator.guard.gate import actions as act
 from orchestrator.guard.gate.machine import Gate
 from orchestrator.guard.gate.protocol import Json, response, table
 from orchestrator.guard.policy.redaction import Redactor
+from orchestrator.guard.verdict import Verdict
 from orchestrator.policy.policy import Policy
 from orchestrator.records.audit import AuditTrail
-from orchestrator.tasks import Signal, background
+from orchestrator.tasks import Signal, background, paced
 from orchestrator.wire.process import Process
 
 log = logging.getLogger(__name__)
@@ -223,11 +225,13 @@ class Session:
             await self._take_step(self._replies.popleft())
 
     async def _take_step(self, step: act.GateStep) -> None:
-        decided = None
+        outcome: Verdict | bytes | None = None
         try:
             match step:
                 case act.AskPolicy(call):
-                    decided = await self._policy.decide(call)
+                    outcome = await self._policy.decide(call)
+                case act.Digest(input):
+                    outcome = await paced(long_json.digest(input))
                 case act.SendReply(message):
                     await self._agent.send(message)
                 case act.NoteTools(tools):
@@ -249,7 +253,7 @@ class Session:
         except Exception as error:
             await self._perform(self._gate.failed(step, error))
         else:
-            await self._perform(self._gate.done(step, decided))
+            await self._perform(self._gate.done(step, outcome))
 
     async def _deliver(self, message: Json, weight: int) -> None:
         self.turns.note_received(message)

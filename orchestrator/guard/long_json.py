@@ -1,10 +1,11 @@
-"""Reads, measures and writes JSON of any length in short steps.
+"""Reads, measures, hashes and writes JSON of any length in short steps.
 
 Python's own parser keeps every thread waiting until it is done, and a process's sandboxes share
 one. So it gets a long text only in pieces, and between two of them the caller can do other work.
 What is accepted, and what it means, is as in `strict_json`.
 """
 
+import hashlib
 import json
 import re
 import sys
@@ -71,12 +72,21 @@ def size(value: object) -> Steps[int]:
     return total
 
 
-def line(value: object) -> Iterator[bytes]:
+def digest(value: object) -> Steps[bytes]:
+    """The same for equal values, but unlike `==` it tells 1 from 1.0 and from True."""
+    hashed = hashlib.sha256()
+    for piece in line(value, sort_keys=True):
+        hashed.update(piece)
+        yield
+    return hashed.digest()
+
+
+def line(value: object, sort_keys: bool = False) -> Iterator[bytes]:
     """What `json.dumps` gives and a newline, a piece in each step. Its keys must be strings."""
     if is_short(value):
-        yield json.dumps(value).encode() + b"\n"
+        yield json.dumps(value, sort_keys=sort_keys).encode() + b"\n"
         return
-    unfinished, texts, room = [_parts(value)], [], PIECE
+    unfinished, texts, room = [_parts(value, sort_keys)], [], PIECE
     while unfinished:
         if (part := next(unfinished[-1], None)) is None:
             unfinished.pop()
@@ -90,7 +100,7 @@ def line(value: object) -> Iterator[bytes]:
     yield "".join(texts).encode() + b"\n"
 
 
-def _parts(value: object) -> Iterator[Any]:
+def _parts(value: object, sort_keys: bool) -> Iterator[Any]:
     """Its text, with the parts of each value in it in that value's place."""
     if isinstance(value, str) and len(value) > PIECE:
         yield '"'
@@ -98,12 +108,13 @@ def _parts(value: object) -> Iterator[Any]:
             yield json.dumps(value[start : start + PIECE])[1:-1]
         yield '"'
     elif isinstance(value, dict) and value:
-        for number, (key, item) in enumerate(value.items()):
-            yield from (", " if number else "{", _parts(key), ": ", _parts(item))
+        for number, key in enumerate(sorted(value) if sort_keys else value):
+            yield from (", " if number else "{", _parts(key, sort_keys), ": ")
+            yield _parts(value[key], sort_keys)
         yield "}"
     elif isinstance(value, list) and value:
         for number, item in enumerate(value):
-            yield from (", " if number else "[", _parts(item))
+            yield from (", " if number else "[", _parts(item, sort_keys))
         yield "]"
     else:
         yield json.dumps(value)

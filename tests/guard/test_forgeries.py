@@ -5,6 +5,7 @@ import json
 import pytest
 
 from orchestrator import OrchestratorError, SandboxConfig
+from orchestrator.guard import long_json
 from orchestrator.guard.gate import actions as act
 from orchestrator.guard.gate import flags
 from orchestrator.guard.gate.machine import Gate
@@ -12,6 +13,7 @@ from orchestrator.guard.gate.protocol import response
 from orchestrator.guard.policy.call import ToolCall
 from orchestrator.guard.policy.redaction import Redactor
 from orchestrator.guard.verdict import ALLOW
+from tests.proof.test_long_json_properties import finish
 from tests.support.agents import LOOKUP, decision
 
 SECRET = "hunter2-hunter2"
@@ -46,6 +48,8 @@ class Ends:
                 self.asked.append(action.message["request"])
                 answer = response(action.message["request_id"], self._answer(self.asked[-1]))
                 [action] = self.gate.from_program(answer)
+            elif isinstance(action, act.Digest):
+                [action] = self.gate.done(action, finish(long_json.digest(action.input)))
             else:
                 [action] = self.gate.done(action, ALLOW)
         self.gate.done(action)
@@ -387,3 +391,28 @@ def test_the_policy_judges_a_rewrite_that_only_python_calls_equal(rewrite, judge
     answer = response(question.message["request_id"], decision(updatedInput={"force": rewrite}))
     [step] = gate.from_program(answer)
     assert isinstance(step, act.AskPolicy) == judged
+
+
+LONG = "x" * 2 * long_json.PIECE
+
+
+@pytest.mark.parametrize(
+    ("sent", "runs"), [(LONG + "1", True), (LONG + "2", False)], ids=["same", "other"]
+)
+@pytest.mark.parametrize("by", ["the agent", "a hook"])
+def test_an_approval_of_a_long_input_covers_that_input_alone(by, sent, runs):
+    approved = {"id": LONG + "1"}
+    shown, said = (approved, {}) if by == "the agent" else ({}, decision(updatedInput=approved))
+    ends = Ends(ALLOWED, answer=lambda _: said, hooks=mine("PreToolUse", None))
+    for callback in ("orchestrator_policy", "mine"):
+        ends.hook(callback, tool_input=shown)
+    assert ends.runs(sent) is runs
+
+
+def test_a_long_input_whose_digest_is_not_worked_out_is_refused():
+    gate = Ends(ALLOWED).gate
+    event = {"hook_event_name": "PreToolUse", "tool_name": LOOKUP, "tool_input": {"id": LONG}}
+    about = {"callback_id": "orchestrator_policy", "tool_use_id": "1", "input": event}
+    [step] = gate.from_agent(request("c", "hook_callback", **about), 1)
+    assert isinstance(step, act.Digest)
+    assert gate.done(step)[-1].message["response"]["subtype"] == "error"

@@ -1,5 +1,6 @@
 """JSON that is read or written in steps comes out as it does in one go."""
 
+import hashlib
 import json
 import time
 from unittest.mock import patch
@@ -94,6 +95,13 @@ def test_the_number_of_values(value, excess):
 def test_a_line_is_written_as_json_writes_it(value, piece):
     with patch.object(long_json, "PIECE", piece):
         assert b"".join(long_json.line(value)) == json.dumps(value).encode() + b"\n"
+
+
+@given(values, st.sampled_from([1, 3, 500, 2**18]))
+def test_a_digest_is_that_of_the_whole_with_its_keys_sorted(value, piece):
+    whole = hashlib.sha256(json.dumps(value, sort_keys=True).encode() + b"\n").digest()
+    with patch.object(long_json, "PIECE", piece):
+        assert finish(long_json.digest(value)) == whole
 
 
 @given(objects, st.sampled_from(["", "😀" + "x" * 3000]), st.booleans(), st.integers(1, 9))

@@ -60,6 +60,13 @@ class AskPolicy(GateStep):
 
 
 @dataclass(eq=False)
+class Digest(GateStep):
+    """Work out the `long_json.digest` of a long input, without holding up other sandboxes."""
+
+    input: Json
+
+
+@dataclass(eq=False)
 class RecordVerdict(GateStep):
     call: ToolCall
     verdict: Verdict

@@ -10,6 +10,7 @@ import hashlib
 import json
 from dataclasses import dataclass, field
 
+from orchestrator.guard import long_json
 from orchestrator.guard.gate.hooks import Hook, Opinion
 from orchestrator.guard.gate.permissions import EXIT_PLAN_MODE, READ_RESOURCE, HostCall, Permissions
 from orchestrator.guard.gate.protocol import Json
@@ -21,6 +22,16 @@ MAX_CALLS = 4096
 ASKED_AND_ALLOWED = Verdict("allow", "the program was asked and allowed it", "can_use_tool")
 
 Hooks = dict[str, Hook]
+
+
+class Digested(dict[str, object]):
+    """An input so long that its `long_json.digest` was worked out beforehand, a step at a time."""
+
+    def __init__(self, input: Json, digest: bytes) -> None:
+        if not isinstance(digest, bytes):  # or all long inputs could pass for one another
+            raise TypeError("The session gave no digest.")
+        super().__init__(input)
+        self.digest = digest
 
 
 @dataclass
@@ -163,8 +174,9 @@ def _no(reason: str) -> Verdict:
 
 
 def _digest(value: object) -> bytes:
-    """Unlike `==`, this tells 1 from 1.0 and from True."""
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).digest()
+    if isinstance(value, Digested):
+        return value.digest
+    return hashlib.sha256(b"".join(long_json.line(value, sort_keys=True))).digest()
 
 
 def _as_javascript(value: object) -> object:

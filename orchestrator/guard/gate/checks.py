@@ -9,9 +9,10 @@ from collections.abc import Generator
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
+from orchestrator.guard import long_json
 from orchestrator.guard.gate import hooks, protocol
-from orchestrator.guard.gate.actions import AskPolicy, GateStep, NoteTools, RecordVerdict
-from orchestrator.guard.gate.approvals import ASKED_AND_ALLOWED, Approvals, is_same
+from orchestrator.guard.gate.actions import AskPolicy, Digest, GateStep, NoteTools, RecordVerdict
+from orchestrator.guard.gate.approvals import ASKED_AND_ALLOWED, Approvals, Digested, is_same
 from orchestrator.guard.gate.hooks import BRIEFING_HOOK, POLICY_HOOK, REDACTION_HOOK, Hook, Opinion
 from orchestrator.guard.gate.permissions import EXIT_PLAN_MODE, READ_RESOURCE, HostCall, Permissions
 from orchestrator.guard.gate.protocol import CanUseTool, HookCallback, HookInput, Json, table, text
@@ -97,7 +98,8 @@ class Checks:
 
     def _tool(self, server: str, params: Json) -> Script[Verdict]:
         asked = protocol.ToolsCallParams.read(params)
-        call, call_id = HostCall(server, asked.name, asked.arguments), asked.call_id or ""
+        arguments = yield from _digested(asked.arguments)
+        call, call_id = HostCall(server, asked.name, arguments), asked.call_id or ""
         verdict = self._approvals.spend_on_tool(call_id, call, self._hooks)
         if verdict.decision == "ask" and self._permissions.can_ask:
             # The binary was satisfied without asking, by auto mode or by settings inside.
@@ -123,7 +125,7 @@ class Checks:
         if hook is None or event.hook_event_name != hook.event:
             raise Denied(request.if_malformed)
         if hook.id == POLICY_HOOK.id:
-            call = self._call(request.tool_use_id, event)
+            call = yield from self._call(request.tool_use_id, event)
             verdict = yield from self._ask_policy(call)
             # The policy's allow is no objection. It gives no permission that the program did not.
             opinion = Opinion(None if verdict.allowed else verdict.decision, verdict.reason)
@@ -136,11 +138,11 @@ class Checks:
             briefing, self._briefing = self._briefing, ""
             return hook.output(additionalContext=briefing) if briefing else {}
         if hook.event == "PreToolUse":
-            call = self._call(request.tool_use_id, event)
+            call = yield from self._call(request.tool_use_id, event)
             return (yield from self._pre_tool_use(hook, call, raw))
         if hook.event == "PermissionRequest":
             self._guard_plan_mode(request.tool_use_id, event)
-            call = self._call(request.tool_use_id, event)
+            call = yield from self._call(request.tool_use_id, event)
             return (yield from self._permission_request(hook, call, raw))
         return (yield from _ask(raw))
 
@@ -177,7 +179,7 @@ class Checks:
     def _can_use_tool(self, request: CanUseTool, raw: Json) -> Script[Json]:
         if not self._permissions.can_ask:
             raise Denied("The program has no can_use_tool.")
-        call = self._call(request.tool_use_id, request)
+        call = yield from self._call(request.tool_use_id, request)
         result = yield from _ask(self._without_bait(raw, call.tool))
         return (yield from self._permit(call, result, "can_use_tool", meant=True))
 
@@ -226,12 +228,12 @@ class Checks:
         fair = [change for change in offered if self._permissions.may_suggest(change, tool)]
         return {**question, "permission_suggestions": fair}
 
-    def _call(self, call_id: str | None, about: HookInput) -> ToolCall:
+    def _call(self, call_id: str | None, about: HookInput) -> Script[ToolCall]:
         if not (call_id and (tool := about.tool_name) and about.tool_input is not None):
             raise Denied(about.if_malformed)
         return ToolCall(
             tool,
-            about.tool_input,
+            (yield from _digested(about.tool_input)),
             tool_use_id=call_id,
             session=about.session_id,
             agent=about.agent_type or about.agent_id,
@@ -255,6 +257,10 @@ class Checks:
         if not isinstance(value, dict):
             return self._redactor.redact(value)
         return {k: v if k == "updatedInput" else self._redact_advice(v) for k, v in value.items()}
+
+
+def _digested(input: Json) -> Script[Json]:
+    return input if long_json.is_short(input) else Digested(input, (yield Digest(input)))
 
 
 def _ask(body: Json) -> Script[Json]:

@@ -99,10 +99,10 @@ class Gate:
             return self._advance(request, response)
         return []
 
-    def done(self, step: GateStep, verdict: Verdict | None = None) -> list[Action]:
-        """`verdict` is the policy's, where that was asked."""
+    def done(self, step: GateStep, outcome: Verdict | bytes | None = None) -> list[Action]:
+        """`outcome` is the policy's verdict or the digest, where the step was to get one."""
         request = self._end_step(step)
-        return self._advance(request, verdict) if request else []
+        return self._advance(request, outcome) if request else []
 
     def failed(self, step: GateStep, error: Exception) -> list[Action]:
         return self._fail(self._end_step(step), error)
