@@ -45,6 +45,10 @@ def is_internal(node):
 
 
 def call(name, function):
+    """With no types for its arguments, as in Python's own manual. Editors show them."""
+    for each in ast.walk(function.args):
+        if isinstance(each, ast.arg):
+            each.annotation = None
     arguments = re.sub(r"^(self|cls)(, )?", "", ast.unparse(function.args))
     return f"{name}({arguments})"
 

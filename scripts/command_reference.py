@@ -25,24 +25,22 @@ def flags(command):
     return [row for each in options if (row := each.get_help_record(click.Context(command)))]
 
 
-def table(rows):
-    yield "| Flag | Does |\n|---|---|"
+def described(rows):
     for flag, words in rows:
-        cells = (f"`{flag}`", words.partition("  [")[0] + " Required." * ("required]" in words))
-        yield "| {} | {} |".format(*(cell.replace("|", "\\|") for cell in cells))
-    yield ""
+        yield f"- `{flag}`: {words.partition('  [')[0]}" + " Required." * ("required]" in words)
 
 
 def lines():
     uses = Counter(row for _, command in commands() for row in flags(command))
     shared = [row for row, times in uses.items() if times >= SHARED_BY]
+    yield from ("### Shared flags\n", *described(shared), "")
+    known = {*shared}
     for name, command in commands():
         usage = command.collect_usage_pieces(click.Context(command))[1:]
         words = " ".join(command.help.partition("\b")[0].split())
-        yield f"### {name}\n\n`{' '.join(['orchestrator', name, *usage])}`\n\n{words}\n"
-        if own := [row for row in flags(command) if row not in shared]:
-            yield from table(own)
-        if common := [row[0].split()[0].rstrip(",") for row in flags(command) if row in shared]:
-            yield f"[Shared flags](#shared-flags): `{' '.join(common)}`\n"
-    yield "## Shared flags\n"
-    yield from table(shared)
+        yield f"### `{' '.join([name, *usage])}`\n\n{words}\n"
+        yield from described(row for row in flags(command) if row not in known)
+        if common := [row[0].split()[0].rstrip(",") for row in flags(command) if row in known]:
+            yield f"- `{' '.join(common)}`"
+        known |= {*flags(command)}
+        yield from [""] * bool(flags(command))

@@ -1,37 +1,45 @@
 """Rewrites the parts of the manual that are made from the code. `make docs` runs it."""
 
 import re
+from collections import defaultdict
 from pathlib import Path
 from typing import get_args
 
 from orchestrator.config import SandboxConfig, reference
 from orchestrator.config.base import Section, settings_of
+from orchestrator.config.credential import CredentialSource
 from scripts import api_reference, command_reference
 
 DOCS = Path(__file__).parents[1] / "docs"
 MARK = "<!-- `make docs` writes everything below this line. -->\n"
+SOURCE_KEYS = CredentialSource.model_fields.keys()
 
 
-def rows(model, prefix=""):
-    """Each setting, and after it the keys of its table or tables."""
+def item(key, field, more=""):
+    default = f" (`{value}`)" if (value := reference.default(field)) else ""
+    return f"- `{key}`{default}: {reference.description(field)}{more}"
+
+
+def items(model, prefix=""):
+    """Each setting, and after it the keys of its table. Those that repeat are described once."""
     for key, field in settings_of(model, prefix):
-        default = f"`{value}`" if (value := reference.default(field)) else ""
-        description = reference.description(field).replace("|", "\\|")
-        yield key, f"| `{key}` | {default} | {description} |"
-        for option in get_args(field.annotation):
-            if isinstance(option, type) and issubclass(option, Section):
-                yield from rows(option, f"{key}.")
+        if issubclass(model, CredentialSource) and key.removeprefix(prefix) in SOURCE_KEYS:
+            continue
+        kinds = [each for each in get_args(field.annotation) if isinstance(each, type)]
+        is_secret = any(issubclass(each, CredentialSource) for each in kinds)
+        yield key, item(key, field, " See [credentials](#credentials)." * is_secret)
+        for kind in kinds:
+            if issubclass(kind, Section) and key != "environment.setup.rules":  # as network.rules
+                yield from items(kind, f"{key}.")
 
 
-def tables():
-    current = None
-    for key, row in sorted(rows(SandboxConfig), key=lambda each: "." in each[0]):
-        section = key.partition(".")[0] if "." in key else ""
-        if section != current:
-            title = f"`[{section}]`" if section else "Top level"
-            yield f"\n### {title}\n\n| Key | Default | Meaning |\n|---|---|---|"
-            current = section
-        yield row
+def settings():
+    sections = defaultdict(list)
+    for key, line in items(SandboxConfig):
+        sections[f"`[{key.partition('.')[0]}]`" if "." in key else "Top level"].append(line)
+    sections["Credentials"] = [item(*each) for each in settings_of(CredentialSource)]
+    for title, lines in sections.items():
+        yield from (f"\n### {title}\n", *lines)
 
 
 def with_line_counts(text):
@@ -50,7 +58,7 @@ def below_the_mark(name, lines):
 
 def pages():
     return {
-        **below_the_mark("reference/settings.md", tables()),
+        **below_the_mark("reference/settings.md", settings()),
         **below_the_mark("reference/commands.md", command_reference.lines()),
         **below_the_mark("api.md", api_reference.lines()),
         DOCS / "config.schema.json": reference.schema(),

@@ -1,17 +1,15 @@
-"""Writes the profiles and the table in docs/reference/seccomp.md from groups.toml.
+"""Writes the profiles from groups.toml.
 
 The profiles are plain OCI seccomp JSON, which Docker and a Kubernetes node both read.
 """
 
 import json
-import re
 import tomllib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 HERE = Path(__file__).parent
-PAGE = HERE.parent / "docs/reference/seccomp.md"
 PROFILES = ("default", "debug")
 # One ABI each. A 32-bit or x32 call has other numbers and other bugs, and kills its thread.
 ARCHITECTURES = {"amd64": "SCMP_ARCH_X86_64", "arm64": "SCMP_ARCH_AARCH64"}
@@ -52,27 +50,14 @@ def _argument(index: int, wanted: int | list[int]) -> Json:
     return {"index": index, "op": "SCMP_CMP_MASKED_EQ", "value": mask, "valueTwo": value}
 
 
-def table() -> str:
-    rows = ["| Group | Calls on x86-64 | For example | Why |", "|---|---|---|---|"]
-    for group in groups():
-        names = " ".join(group.get(key, "") for key in ("calls", "amd64", "missing")).split()
-        names = [*group.get("only", {}), *names]
-        title = group["name"] + (f" (`{group['profile']}` only)" if "profile" in group else "")
-        examples = ", ".join(f"`{name}`" for name in names[:3])
-        rows.append(f"| {title} | {len(names)} | {examples} | {group['reason']} |")
-    return "\n".join(rows) + "\n"
-
-
 def outputs() -> dict[Path, str]:
     """Each generated file, with the text that it should hold."""
-    files = {
+    return {
         HERE / f"{name}-{architecture}.json": json.dumps(profile(name, architecture), indent=2)
         + "\n"
         for name in PROFILES
         for architecture in ARCHITECTURES
     }
-    files[PAGE] = re.sub(r"(?m)^\| Group \|.*\n(?:\|.*\n)*", lambda _: table(), PAGE.read_text())
-    return files
 
 
 if __name__ == "__main__":

@@ -19,7 +19,11 @@ if TYPE_CHECKING:
 @run_argument
 @click.option("--branch", metavar="NAME", required=True, help="A new branch, or this run's own.")
 @click.option("--pr", is_flag=True, help="Open a pull or merge request, or bring it up to date.")
-@click.option("--base", metavar="NAME", help="What to merge into. Default: the run's own branch.")
+@click.option(
+    "--base",
+    metavar="NAME",
+    help="What to merge into. Default: the run's branch, or else the default one.",
+)
 @click.option("--remote", metavar="NAME|URL", help="Default: the run's URL, or else origin.")
 @message_option
 @click.option("--note", metavar="TEXT", help='Your own words for the pull request: "Closes #12".')

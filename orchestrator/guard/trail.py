@@ -3,6 +3,10 @@
 Each line holds the hash of the line before it, so the last line's hash stands for them all.
 The head signs that hash. It is kept apart and overwritten at every event: were signatures kept
 with the events, every prefix of a trail would be a valid trail, and a cut could not be seen.
+
+An event's `prev` is the SHA-256 of the line before, newline included, or 64 zeros in the first.
+The head has two lines. The first is JSON with the fields of `Head`. The second is the Ed25519
+signature, in hex, of `_PURPOSE` followed by the first line and its newline.
 """
 
 import hashlib

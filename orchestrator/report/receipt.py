@@ -2,6 +2,24 @@
 
 A resumed run's patch is also the work of the runs before it, so their facts are in it too. It
 names no folder of the host's, and holds no prompt.
+
+The `subject` has the patch's `sha256` and, for a run from a URL, the `gitCommit` of each push of
+exactly that patch. The predicate has:
+
+    base           `repository`, `commit` and `baselineSha256`, and the paths kept from the sandbox
+                   as `leftOut` and `leftOutCount`. If `repository` is null, the files came from a
+                   folder and may differ from the commit.
+    patch          The number of `files` and `heldFiles`.
+    verification   Its `state`: passed, failed, none, or stale if the files changed afterwards.
+                   Its `checks` have the fields of `_check`.
+    run            The fields of `_run`. `hostsReached` leaves out the model provider, and
+                   `recordingsSha256` is empty unless it was a replay. `policy` has the policy's
+                   `sha256`, the `configSha256` of all settings and the number of `denials`.
+                   `auditTrail` has the `sha256` of the last event, and the number of `events`.
+    earlierRuns    The same for each run that this one resumes, or only the `id` of a removed one.
+
+In an `isolation`, `lacks` lists any limits that were not in force. On bubblewrap, `imageDigest`
+starts with `host:` and describes one machine, not any content.
 """
 
 from collections.abc import Iterable, Mapping

@@ -4,7 +4,8 @@ A note is found by the paths and stamps of a whole batch, and names packs that h
 nothing else. So no pack is reused if one of its files has changed, gone, or is now left out. All in
 it was worked out by the host: neither git's index nor its objects are consulted.
 
-It is only a short cut. A note that is damaged, or whose packs are gone, counts as absent.
+It is only a short cut. A note that is damaged, or whose packs are gone, counts as absent, so after
+`rm` or `gc` every file is read again. A batch has about 500 files.
 """
 
 import hashlib

@@ -58,7 +58,7 @@ ENDINGS = {
 
 
 def bound_mib(budget, sandboxes):
-    """As docs/reference/faults.md states it."""
+    """As docs/reference/checkpoints.md states it."""
     return (budget + 12 * MESSAGE) // 2**20 + 32 * sandboxes
 
 
