@@ -73,7 +73,7 @@ def size(value: object) -> Steps[int]:
 
 
 def digest(value: object) -> Steps[bytes]:
-    """The same for equal values, but unlike `==` it tells 1 from 1.0 and from True."""
+    """The SHA-256 of its `line`, with the keys sorted."""
     hashed = hashlib.sha256()
     for piece in line(value, sort_keys=True):
         hashed.update(piece)

@@ -409,10 +409,37 @@ def test_an_approval_of_a_long_input_covers_that_input_alone(by, sent, runs):
     assert ends.runs(sent) is runs
 
 
-def test_a_long_input_whose_digest_is_not_worked_out_is_refused():
-    gate = Ends(ALLOWED).gate
-    event = {"hook_event_name": "PreToolUse", "tool_name": LOOKUP, "tool_input": {"id": LONG}}
-    about = {"callback_id": "orchestrator_policy", "tool_use_id": "1", "input": event}
-    [step] = gate.from_agent(request("c", "hook_callback", **about), 1)
+@pytest.mark.parametrize("method", ["tools/call", "resources/read"])
+def test_a_long_request_to_a_host_server_is_hashed_in_steps(method):
+    params = {"name": "lookup", "arguments": {"id": LONG}, "uri": [LONG]}
+    about = {"server_name": "billing", "message": {"id": 1, "method": method, "params": params}}
+    [step] = Ends(ALLOWED).gate.from_agent(request("c", "mcp_message", **about), 1)
     assert isinstance(step, act.Digest)
-    assert gate.done(step)[-1].message["response"]["subtype"] == "error"
+
+
+@pytest.mark.parametrize("invoice", ["1", LONG], ids=len)
+def test_the_program_is_asked_about_a_plain_dictionary(invoice):
+    ends = Ends(ASKS, answer=lambda _: {"behavior": "allow"})
+    ends.hook("orchestrator_policy", tool_input={"id": invoice})
+    assert ends.runs(invoice)
+    assert type(ends.asked[0]["input"]) is dict
+
+
+@pytest.mark.parametrize("padding", ["", LONG], ids=len)
+@pytest.mark.parametrize("event", ["PreToolUse", "PermissionRequest"])
+def test_the_policy_judges_an_input_that_a_hook_edits_in_place(event, padding):
+    gate = Ends(hooks=mine(event, None)).gate
+    given = {"rows": ["harmless"], "padding": padding}
+    about = {"hook_event_name": event, "tool_name": LOOKUP, "tool_input": given}
+    asking = request("c", "hook_callback", callback_id="mine", tool_use_id="1", input=about)
+    [action] = gate.from_agent(asking, 1)
+    if padding:
+        [action] = gate.done(action, finish(long_json.digest(action.input)))
+    edited = action.message["request"]["input"]["tool_input"]
+    edited["rows"].append("forbidden")
+    allowing = {"behavior": "allow", "updatedInput": edited}
+    said = {"updatedInput": edited} if event == "PreToolUse" else {"decision": allowing}
+    answer = {"hookSpecificOutput": {"hookEventName": event, **said}}
+    [step] = gate.from_program(response(action.message["request_id"], answer))
+    assert isinstance(step, act.AskPolicy)
+    assert "forbidden" in step.call.input["rows"]

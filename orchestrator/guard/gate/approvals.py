@@ -10,7 +10,6 @@ import hashlib
 import json
 from dataclasses import dataclass, field
 
-from orchestrator.guard import long_json
 from orchestrator.guard.gate.hooks import Hook, Opinion
 from orchestrator.guard.gate.permissions import EXIT_PLAN_MODE, READ_RESOURCE, HostCall, Permissions
 from orchestrator.guard.gate.protocol import Json
@@ -25,13 +24,14 @@ Hooks = dict[str, Hook]
 
 
 class Digested(dict[str, object]):
-    """An input so long that its `long_json.digest` was worked out beforehand, a step at a time."""
+    """An input with its digest as it came, since a callback may edit its argument in place.
 
-    def __init__(self, input: Json, digest: bytes) -> None:
-        if not isinstance(digest, bytes):  # or all long inputs could pass for one another
-            raise TypeError("The session gave no digest.")
+    That of a long one can be worked out beforehand, a step at a time, with `long_json.digest`.
+    """
+
+    def __init__(self, input: Json, digest: bytes | None = None) -> None:
         super().__init__(input)
-        self.digest = digest
+        self.digest = digest or _digest(input)
 
 
 @dataclass
@@ -174,9 +174,10 @@ def _no(reason: str) -> Verdict:
 
 
 def _digest(value: object) -> bytes:
+    """Unlike `==`, this tells 1 from 1.0 and from True."""
     if isinstance(value, Digested):
         return value.digest
-    return hashlib.sha256(b"".join(long_json.line(value, sort_keys=True))).digest()
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode() + b"\n").digest()
 
 
 def _as_javascript(value: object) -> object:

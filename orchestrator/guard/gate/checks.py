@@ -103,7 +103,7 @@ class Checks:
         verdict = self._approvals.spend_on_tool(call_id, call, self._hooks)
         if verdict.decision == "ask" and self._permissions.can_ask:
             # The binary was satisfied without asking, by auto mode or by settings inside.
-            about = {"tool_name": call.name, "input": call.arguments, "tool_use_id": call_id}
+            about = {"tool_name": call.name, "input": asked.arguments, "tool_use_id": call_id}
             yield from self._can_use_tool(
                 CanUseTool.read(about), {"subtype": "can_use_tool", **about}
             )
@@ -114,7 +114,7 @@ class Checks:
         return verdict
 
     def _resource(self, server: str, params: Json) -> Script[Verdict]:
-        input = {"server": server, "uri": params.get("uri")}
+        input = yield from _digested({"server": server, "uri": params.get("uri")})
         call_id, verdict = self._approvals.spend_on_resource(input, self._hooks)
         yield RecordVerdict(ToolCall(READ_RESOURCE, input, call_id), verdict, host_tool=True)
         return verdict
@@ -260,7 +260,7 @@ class Checks:
 
 
 def _digested(input: Json) -> Script[Json]:
-    return input if long_json.is_short(input) else Digested(input, (yield Digest(input)))
+    return Digested(input, None if long_json.is_short(input) else (yield Digest(input)))
 
 
 def _ask(body: Json) -> Script[Json]:
