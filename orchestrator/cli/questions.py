@@ -25,6 +25,7 @@ log = logging.getLogger(__name__)
 
 MAX_SHOWN = 2**18
 _TOO_LATE_SECONDS = 1
+_GUESSES = 2  # or the sandbox could have someone paste every number
 _REFUSING = {"n": "no", "x": "no to all"}
 # What a terminal sends for other keys than letters, for the mouse, and as answers to queries.
 _SEQUENCE = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]?|[\]P][^\x07\x1b]*\x07?|O?.?)", re.DOTALL)
@@ -150,11 +151,11 @@ def _rows(text: str, width: int) -> list[str]:
 
 
 async def _choice(terminal: Terminal, choices: Mapping[str, str]) -> str:
-    """The first line that is one of them. Ctrl-C is "n"."""
-    line = unfinished = ""
+    """The first line that is one of them. Ctrl-C is "n", and so are too many wrong numbers."""
+    line, unfinished, guesses = "", "", 0
     while True:
         await terminal.show(f"\r\x1b[KAllow it? Type one, and Enter: {line}")
-        typed = unfinished + (await terminal.keys()).decode("ascii", errors="ignore")
+        typed = unfinished[:4096] + (await terminal.keys()).decode("ascii", errors="ignore")
         # A sequence at the end may go on in the next read.
         unfinished = "".join(s[0] for s in _SEQUENCE.finditer(typed) if s.end() == len(typed))
         for key in _SEQUENCE.sub("", typed):
@@ -164,5 +165,7 @@ async def _choice(terminal: Terminal, choices: Mapping[str, str]) -> str:
                 line = line[:-1] if key in "\b\x7f" else (line + key.lower() * key.isalnum())[:20]
             elif line in choices:
                 return line
+            elif (guesses := guesses + any(map(str.isdigit, line))) == _GUESSES:
+                return "n"
             else:
                 line = ""

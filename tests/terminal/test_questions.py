@@ -43,6 +43,8 @@ class Keyboard:
         ("y\rY#\r", True),
         ("yy\x7f#\n", True),
         (f"y{MOUSE}#\x1b]11;rgb:0/0/0\x1b\\\x1bOA\r", True),
+        ("y1\r\ryes\ry#\r", True),
+        ("y1\ry2\ry#\r", False),
         ("y\r#\r", False),
         ("n\ry#\r", False),
         ("y#\x03\r", False),
