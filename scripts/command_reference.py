@@ -30,17 +30,22 @@ def described(rows):
         yield f"- `{flag}`: {words.partition('  [')[0]}" + " Required." * ("required]" in words)
 
 
+def name_of(row):
+    return row[0].split()[0].rstrip(",")
+
+
 def lines():
     uses = Counter(row for _, command in commands() for row in flags(command))
-    shared = [row for row, times in uses.items() if times >= SHARED_BY]
-    yield from ("### Shared flags\n", *described(shared), "")
-    known = {*shared}
+    first = {name_of(row): row for row, times in uses.items() if times >= SHARED_BY}
+    yield from ("### Shared flags\n", *described(first.values()), "")
     for name, command in commands():
         usage = command.collect_usage_pieces(click.Context(command))[1:]
         words = " ".join(command.help.partition("\b")[0].split())
         yield f"### `{' '.join([name, *usage])}`\n\n{words}\n"
-        yield from described(row for row in flags(command) if row not in known)
-        if common := [row[0].split()[0].rstrip(",") for row in flags(command) if row in known]:
-            yield f"- `{' '.join(common)}`"
-        known |= {*flags(command)}
-        yield from [""] * bool(flags(command))
+        rows = flags(command)
+        known = [row for row in rows if first.get(name_of(row)) == row]
+        yield from described(row for row in rows if row not in known)
+        if known:
+            yield f"- `{' '.join(map(name_of, known))}`"
+        first = {name_of(row): row for row in rows} | first
+        yield from [""] * bool(rows)

@@ -37,7 +37,10 @@ def settings():
     sections = defaultdict(list)
     for key, line in items(SandboxConfig):
         sections[f"`[{key.partition('.')[0]}]`" if "." in key else "Top level"].append(line)
-    sections["Credentials"] = [item(*each) for each in settings_of(CredentialSource)]
+    sections["Credentials"] = [
+        'Give one source, as in `credential = { env = "TOKEN" }`.\n',
+        *(item(*each) for each in settings_of(CredentialSource)),
+    ]
     for title, lines in sections.items():
         yield from (f"\n### {title}\n", *lines)
 
