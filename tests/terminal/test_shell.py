@@ -93,7 +93,8 @@ def test_the_terminal_is_restored_however_it_ends(project, ending):
             connect().api.kill(container)
         elif ending.startswith("SIG"):
             user.signal(getattr(signal, ending))
-        user.see("The shell is back")
+        # After SIGKILL the shell may speak first, on the screen that is about to be left.
+        user.until(lambda: "The shell is back" in user.text)
         user.until(lambda: "\x1b[?25h" in user.text.rpartition("mess1")[2])
         user.until(lambda: termios.tcgetattr(user.tty) == user.modes_at_first)
     for undone in ("\x1b[?1049l", "\x1b[?1003l", "\x1b[=0u"):
